@@ -1,0 +1,1 @@
+"""Presets, shipped as ``lit_ceq.configs``."""

@@ -1,0 +1,1 @@
+"""Data sources. Nothing here knows a model."""

@@ -1,0 +1,1 @@
+"""Configs, run folders, sweeps and Slurm. Nothing here imports torch."""

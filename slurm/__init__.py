@@ -1,0 +1,1 @@
+"""Job templates, shipped as ``lit_ceq.slurm``."""
