@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from lit_ceq.errors import UserError
+from lit_ceq.progress import say
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -65,11 +66,13 @@ def decode_images(images: Iterable[EncodedImage], size: Size) -> Iterator[NDArra
 
     At an unreadable image the stream stops, checks the rest, and raises one error for them all.
     """
-    failures = []
+    failures: list[str] = []
     for decoding in _map_ahead(lambda image: decode_image(image, size), images):
         try:
             pixels = decoding.result()
         except UnreadableImage as error:
+            if not failures:
+                say("Found an unreadable image. Checking the rest.")
             failures.append(str(error))
         else:
             if not failures:
