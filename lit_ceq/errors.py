@@ -8,6 +8,10 @@ class UserError(ValueError):
     """Bad input or a bad environment. The message names the cause."""
 
 
+def nearest(value: object, choices: Iterable[str], cutoff: float = 0.5) -> str | None:
+    return next(iter(get_close_matches(str(value).lower(), list(choices), 1, cutoff)), None)
+
+
 def unknown(kind: str, value: object, choices: Iterable[str]) -> UserError:
     """Build the error for a name that is not among ``choices``.
 
@@ -15,6 +19,6 @@ def unknown(kind: str, value: object, choices: Iterable[str]) -> UserError:
     Unknown preset 'mnsit'. Did you mean 'mnist'? Choices: folder, mnist.
     """
     choices = list(choices)
-    nearest = get_close_matches(str(value).lower(), choices, n=1, cutoff=0.5)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    guess = nearest(value, choices)
+    hint = f" Did you mean {guess!r}?" if guess else ""
     return UserError(f"Unknown {kind} {value!r}.{hint} Choices: {', '.join(choices)}.")

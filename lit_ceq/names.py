@@ -1,4 +1,4 @@
-"""The names of models and groups. Free of torch, so that configs are checked at once."""
+"""The names of models, groups and augmentations. Free of torch, for quick config checks."""
 
 import math
 import re
@@ -11,8 +11,19 @@ Stem = Literal["standard", "paper"]
 ColorSpace = Literal["hsv", "hsl"]
 
 FACTOR_KINDS = ("hue", "sat", "lum")
-MAX_GROUP_ORDER = 256
+MAX_GROUP_ORDER = 128
 PUBLISHED_STEP = 25 / 255
+
+# Each augmentation's default strength. docs/configuration.md says what it means.
+AUGMENTATIONS = {
+    "crop": 0.125,
+    "hflip": 0.5,
+    "vflip": 0.5,
+    "rot90": 1.0,
+    "color_jitter": 0.4,
+    "grayscale": 0.2,
+    "stain_jitter": 0.3,
+}
 
 
 class FactorName(NamedTuple):
@@ -50,3 +61,17 @@ def _parse_factor(part: str) -> FactorName:
             f"such as {kind}{order + 1}."
         )
     return FactorName(kind, order)
+
+
+def parse_augmentation(entry: str) -> tuple[str, float]:
+    """Split ``name`` or ``name:strength``.
+
+    >>> parse_augmentation("crop"), parse_augmentation("stain_jitter:0.1")
+    (('crop', 0.125), ('stain_jitter', 0.1))
+    """
+    name, _, strength = (part.strip() for part in entry.partition(":"))
+    if name not in AUGMENTATIONS:
+        raise unknown("augmentation", name, AUGMENTATIONS)
+    if strength and not re.fullmatch(r"0?\.\d+|0|1(\.0*)?", strength):
+        raise UserError(f"The strength in {entry!r} must be a number from 0 to 1.")
+    return name, float(strength) if strength else AUGMENTATIONS[name]

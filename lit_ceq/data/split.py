@@ -67,10 +67,17 @@ class Corpus:
     fingerprint: str
     subset: bool = False
 
+    @property
+    def scored_splits(self) -> dict[str, Split]:
+        return {name: split for name, split in self.splits.items() if name != "train"}
+
+
+def pixels_to_rgb(pixels: Tensor) -> Tensor:
+    """Turn uint8 (batch, height, width, channels) into [0, 1] (batch, channels, height, width)."""
+    return (pixels / 255).permute(0, 3, 1, 2)
+
 
 def to_rgb(batch: Batch) -> Tensor:
-    """Return the batch as float32 RGB in [0, 1], (batch, 3, height, width), channels last."""
-    images = batch["images"] / 255
-    if "tints" in batch:
-        images = images * batch["tints"][:, None, None, :]
-    return images.permute(0, 3, 1, 2)
+    """Return the batch as float32 RGB in [0, 1], (batch, 3, height, width)."""
+    images = pixels_to_rgb(batch["images"])
+    return images * batch["tints"][:, :, None, None] if "tints" in batch else images

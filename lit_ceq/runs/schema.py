@@ -61,8 +61,8 @@ class TrainerConfig:
     val_every_n_steps: int | None = None
     monitor: Literal["accuracy", "balanced_accuracy", "auroc"] = "balanced_accuracy"
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
-    devices: int = 1
-    num_nodes: int = 1
+    devices: int | None = None
+    num_nodes: int | None = None
     accumulate: int = 1
     sync_batchnorm: bool = False
     precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"

@@ -1,0 +1,16 @@
+# Your own images: set data.root to a folder or a manifest. Small enough for a laptop.
+data:
+  source: folder
+  batch_size: 64
+  augment: [crop, hflip]
+model:
+  name: resnet18
+  group: hue3
+  width: 32
+optimizer:
+  name: adamw
+  lr: 0.004
+  weight_decay: 0.05
+  label_smoothing: 0.1
+trainer:
+  epochs: 8

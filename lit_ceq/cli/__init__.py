@@ -1,0 +1,35 @@
+"""The ``lit-ceq`` command. Each command imports what it needs, so that the rest start at once."""
+
+import sys
+
+from cyclopts import App, Parameter
+
+from lit_ceq.cli import cluster, models, runs
+from lit_ceq.errors import UserError
+from lit_ceq.progress import say
+from lit_ceq.runs.stopping import Stopped, handling_stop_signals, stop_now
+
+app = App(
+    name="lit-ceq",
+    help="Image classifiers that keep working when color changes.",
+    help_format="plaintext",
+    default_parameter=Parameter(negative=()),
+)
+COMMANDS = (
+    *(runs.train, runs.sweep, runs.reproduce, runs.prepare),
+    *(models.evaluate, models.predict),
+    *(runs.table, cluster.status, cluster.requeue, cluster.workspace),
+)
+for position, command in enumerate(COMMANDS):
+    app.command(command, sort_key=position)
+
+
+def main() -> None:
+    try:
+        with handling_stop_signals(stop_now):
+            app()
+    except (UserError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except Stopped as stop:
+        say(f"Stopped by {stop.signal.name}. The same command continues.")
+        raise

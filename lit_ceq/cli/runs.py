@@ -1,0 +1,130 @@
+"""Commands that make runs."""
+
+from datetime import timedelta
+from pathlib import Path
+
+from lit_ceq import training
+from lit_ceq.errors import UserError
+from lit_ceq.progress import say
+from lit_ceq.report.comparison import Comparison
+from lit_ceq.report.scores import scores_table
+from lit_ceq.runs.config import load_config
+from lit_ceq.runs.folder import RunFolder
+from lit_ceq.runs.job_script import Profile
+from lit_ceq.runs.launch import detect_launch
+from lit_ceq.runs.local import run_in_turn
+from lit_ceq.runs.plan import Plan, TableSpec
+from lit_ceq.runs.published import TableName, plan_table
+from lit_ceq.runs.slurm import Submitter
+from lit_ceq.runs.sweep import plan_sweep
+from lit_ceq.runs.typed_yaml import to_yaml
+
+
+def train(
+    config: str, /, *overrides: str, slurm: Path | None = None, dry_run: bool = False
+) -> None:
+    """Start a run, resume it, or say that it is finished.
+
+    Args:
+        config: A preset (mnist, mnist-paper, demo, camelyon17, folder) or a YAML file.
+        overrides: Settings such as model.group=hue4 or run_dir=runs/mine.
+        slurm: Submit to Slurm with this cluster profile.
+        dry_run: Print the config, or the job script, and do nothing.
+    """
+    settings = load_config(config, overrides)
+    run = RunFolder.of(settings)
+    if slurm is not None and run.is_finished(settings):
+        say(f"{run.path} is finished.")
+    elif slurm is not None:
+        Submitter(Profile.read(slurm), run.path, dry_run).train(settings)
+    elif dry_run:
+        print(to_yaml(settings), end="")
+    else:
+        is_first = detect_launch(settings.trainer).rank == 0
+        training.train(settings)
+        if is_first and (results := run.results()):
+            print(scores_table(results["metrics"], results["subset"]).plain())
+
+
+def sweep(
+    config: str, /, *overrides: str, slurm: Path | None = None, dry_run: bool = False
+) -> None:
+    """Train a grid of runs, here or as a Slurm array, and compare them.
+
+    Args:
+        config: A preset or a YAML file.
+        overrides: Settings such as model.group=none,hue3 seed=0,1,2. run_dir holds all the runs.
+        slurm: Submit to Slurm with this cluster profile.
+        dry_run: Print the plan, or the job scripts, and do nothing.
+    """
+    _carry_out(plan_sweep(config, overrides), slurm, dry_run, estimate=False)
+
+
+def reproduce(
+    name: TableName,
+    /,
+    *overrides: str,
+    out: Path | None = None,
+    slurm: Path | None = None,
+    dry_run: bool = False,
+) -> None:
+    """Train the runs behind one of the paper's tables, and write it beside the paper's figures.
+
+    Args:
+        name: table1 is hue-shift MNIST, and table2 is Camelyon17.
+        overrides: Settings for every run, such as data.root=FOLDER or seed=0,1,2.
+        out: The folder for the runs and the table. By default runs/NAME.
+        slurm: Submit to Slurm with this cluster profile.
+        dry_run: Print the plan, or the job scripts, and do nothing.
+    """
+    plan = plan_table(name, out or Path("runs", name), overrides)
+    _carry_out(plan, slurm, dry_run, estimate=True)
+
+
+def prepare(config: str, /, *overrides: str) -> None:
+    """Download, verify and pack a config's data, so that jobs need not.
+
+    Args:
+        config: A preset or a YAML file.
+        overrides: Settings such as data.root=FOLDER.
+    """
+    settings = load_config(config, overrides)
+    from lit_ceq.data.sources import create_data
+
+    data = create_data(settings.data, settings.seed)
+    if settings.data.root is None:
+        data.download()
+    counts = ", ".join(f"{name} {len(split):,}" for name, split in data.corpus.splits.items())
+    print(f"{len(data.corpus.classes)} classes; {counts}{' (a subset)' * data.corpus.subset}")
+
+
+def table(spec: Path, /) -> None:
+    """Write a sweep's table from the runs that have finished.
+
+    Args:
+        spec: The sweep's summary.json, or table1.json or table2.json.
+    """
+    comparison = Comparison(TableSpec.read(spec), spec.parent)
+    comparison.write()
+    print(comparison.table().plain())
+    say(f"Wrote {spec.with_suffix('.md')}, .tex and .csv")
+    if comparison.missing:
+        raise UserError(f"Some runs have not finished. See: lit-ceq status {spec.parent}")
+
+
+def _carry_out(plan: Plan, slurm: Path | None, dry_run: bool, estimate: bool) -> None:
+    unfinished = plan.unfinished()
+    say(f"{plan.table.title}: {len(plan.configs)} runs, {len(unfinished)} left, in {plan.folder}")
+    for config in unfinished:
+        say(f"  {RunFolder.of(config).path.relative_to(plan.folder)}")
+    if unfinished and slurm is not None:
+        Submitter(Profile.read(slurm), plan.folder, dry_run).run_plan(plan)
+    elif not dry_run:
+        if unfinished and estimate:
+            from lit_ceq.training.estimate import estimate_seconds
+
+            seconds = round(sum(estimate_seconds(unfinished)))
+            say(f"Estimated time, from steps measured here: {timedelta(seconds=seconds)}")
+        plan.save_spec()
+        run_in_turn(unfinished)
+        table(plan.spec_path)

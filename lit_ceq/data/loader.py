@@ -1,0 +1,38 @@
+"""DataLoaders that fetch whole batches."""
+
+import signal
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader
+
+from lit_ceq.data.sampler import scoring_batches
+from lit_ceq.data.split import Split
+from lit_ceq.runs.stopping import STOP_SIGNALS
+
+
+def batch_loader(split: Split, batches: Iterable[NDArray[np.int64]], workers: int) -> DataLoader:
+    return DataLoader(
+        split,  # type: ignore[arg-type]
+        batch_size=None,
+        sampler=batches,
+        num_workers=workers,
+        worker_init_fn=_outlive_stop_signals,
+        pin_memory=torch.cuda.is_initialized(),
+        generator=torch.Generator(),  # leaves the global generator to the training step
+    )
+
+
+def scoring_loader(split: Split, batch_size: int, workers: int) -> DataLoader:
+    """This rank's share of a split, in order."""
+    place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    return batch_loader(split, scoring_batches(len(split), batch_size, *place), workers)
+
+
+def _outlive_stop_signals(_worker: int) -> None:
+    # Slurm signals every process of a job. A dead worker would fail the run before it saves.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

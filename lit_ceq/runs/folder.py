@@ -1,0 +1,125 @@
+"""The run folder. docs/runs.md describes its files."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from lit_ceq.errors import UserError
+from lit_ceq.files import read_json, remove_partial_files, write_json, write_text
+from lit_ceq.runs.history import History
+from lit_ceq.runs.identity import LENGTH_KEYS, differences, settings
+from lit_ceq.runs.schema import Config
+from lit_ceq.runs.typed_yaml import build, read_yaml, to_yaml
+
+FORMAT = 1
+LOCK_PATIENCE_SECONDS = 2
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config_path = self.path / "config.yaml"
+        self.record_path = self.path / "run.json"
+        self.results_path = self.path / "results.json"
+        self.error_path = self.path / "error.txt"
+        self.job_path = self.path / "job.txt"
+        self.lock_path = self.path / ".lock"
+        self.last_checkpoint = self.path / "checkpoints" / "last.ckpt"
+        self.best_checkpoint = self.path / "checkpoints" / "best.ckpt"
+        self.history = History(self.path / "metrics.jsonl")
+
+    @classmethod
+    def of(cls, config: Config) -> "RunFolder":
+        assert config.run_dir is not None, "load_config fills it in"
+        return cls(config.run_dir)
+
+    def config(self) -> Config:
+        return build(Config, read_yaml(self.config_path))
+
+    def record(self) -> dict[str, Any]:
+        """Return what the run chose and where it has run. Empty before its first start."""
+        return read_json(self.record_path) if self.record_path.exists() else {}
+
+    def update_record(self, **entries: Any) -> None:
+        write_json(self.record_path, {"format": FORMAT} | self.record() | entries)
+
+    def results(self) -> dict[str, Any] | None:
+        return read_json(self.results_path) if self.results_path.exists() else None
+
+    def job_id(self) -> str | None:
+        return self.job_path.read_text().strip() if self.job_path.exists() else None
+
+    def last_error(self) -> str | None:
+        return self.error_path.read_text().strip() if self.error_path.exists() else None
+
+    def has_progress(self) -> bool:
+        """Say whether there is anything to lose. A run that failed at once binds no config."""
+        saved = (self.last_checkpoint, self.best_checkpoint, self.results_path)
+        return any(path.exists() for path in saved)
+
+    def check_same_experiment(self, config: Config) -> None:
+        if not self.record_path.exists() and (self.config_path.exists() or self.has_progress()):
+            raise UserError(
+                f"{self.path} holds files that a run would overwrite, and has no run.json. "
+                "Choose another run_dir."
+            )
+        if self.has_progress() and (changes := differences(self.config(), config)):
+            raise UserError(
+                f"{self.path} holds another experiment:\n  " + "\n  ".join(changes) + "\n"
+                "Undo the change to resume it, or choose another run_dir."
+            )
+
+    def is_finished(self, config: Config) -> bool:
+        """Say whether this config has run to its end here. Refuse a different experiment."""
+        self.check_same_experiment(config)
+        if not self.has_progress():
+            return False
+        stored, wanted = settings(self.config()), settings(config)
+        return all(stored[key] == wanted[key] for key in LENGTH_KEYS) and self.results_path.exists()
+
+    def begin(self, config: Config, **record: Any) -> None:
+        """Mark the run as under way. Results go first: they are never seen with a new config."""
+        self.results_path.unlink(missing_ok=True)
+        self.update_record(**record)
+        write_text(self.config_path, to_yaml(config))
+
+    def is_locked(self) -> bool:
+        try:
+            with self.lock_path.open("rb") as file:
+                return not _try_lock(file, fcntl.LOCK_SH)
+        except FileNotFoundError:
+            return False
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Be the folder's only writer, and leave word of a failure for ``lit-ceq status``."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self.lock_path.open("ab") as file:
+            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS  # `status` holds it for a moment
+            while not _try_lock(file, fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise UserError(f"Another process is training in {self.path}.")
+                time.sleep(0.1)
+            self.error_path.unlink(missing_ok=True)
+            remove_partial_files(self.path)
+            remove_partial_files(self.last_checkpoint.parent)
+            try:
+                yield
+            except Exception as error:
+                kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+                with suppress(UserError):
+                    write_text(self.error_path, f"{kind}{error}\n")
+                raise
+
+
+def _try_lock(file: BinaryIO, mode: int) -> bool:
+    """POSIX locks hold across NFS clients, die with their process, and skip its workers."""
+    try:
+        fcntl.lockf(file, mode | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

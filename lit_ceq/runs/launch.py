@@ -1,0 +1,74 @@
+"""How this process was started, and whether that fits the config."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from lit_ceq.errors import UserError
+from lit_ceq.runs.schema import TrainerConfig
+
+INTERACTIVE_JOB_NAMES = ("bash", "sh", "zsh", "interactive")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """With the launcher "self", Lightning starts this node's other ranks."""
+
+    launcher: Literal["self", "srun", "torchrun"]
+    devices: int
+    nodes: int
+    rank: int
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.nodes
+
+
+def detect_launch(config: TrainerConfig, env: Mapping[str, str] = os.environ) -> Launch:
+    """Find this process's place, or fail now rather than hang at the rendezvous."""
+    if "TORCHELASTIC_RUN_ID" in env:
+        devices = int(env["LOCAL_WORLD_SIZE"])
+        launch = Launch("torchrun", devices, int(env["WORLD_SIZE"]) // devices, int(env["RANK"]))
+        return _matching(launch, config, "torchrun --nnodes={} --nproc-per-node={}")
+    if "SLURM_JOB_ID" in env and env.get("SLURM_JOB_NAME") not in INTERACTIVE_JOB_NAMES:
+        return _slurm_launch(config, env)
+    devices, nodes = config.devices or 1, config.num_nodes or 1
+    if nodes > 1:
+        raise UserError(
+            f"trainer.num_nodes={nodes} needs a launcher on every node: --slurm PROFILE, srun, "
+            f"or torchrun --nnodes={nodes} --nproc-per-node={devices} -m lit_ceq train ..."
+        )
+    return Launch("self", devices, 1, int(env.get("LOCAL_RANK", 0)) if devices > 1 else 0)
+
+
+def slurm_job_id(env: Mapping[str, str] = os.environ) -> str | None:
+    if "SLURM_ARRAY_JOB_ID" in env:
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env.get("SLURM_JOB_ID")
+
+
+def _slurm_launch(config: TrainerConfig, env: Mapping[str, str]) -> Launch:
+    fix = "#SBATCH --nodes={} --ntasks-per-node={}"
+    if "SLURM_STEP_NUM_TASKS" not in env:
+        wanted = (config.num_nodes or 1, config.devices or 1)
+        allocated = (env.get("SLURM_JOB_NUM_NODES", "1"), env.get("SLURM_NTASKS", "1"))
+        if max(*wanted, *map(int, allocated)) > 1:
+            header = f", under {fix.format(*wanted)}" if max(wanted) > 1 else ""
+            raise UserError(f"Several tasks need srun. Write: srun lit-ceq train ...{header}")
+        return Launch("self", 1, 1, 0)
+    tasks, nodes = int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_STEP_NUM_NODES"])
+    if "," in env["SLURM_STEP_TASKS_PER_NODE"]:
+        even = fix.format(nodes, config.devices or tasks // nodes)
+        raise UserError(f"The nodes run unequal numbers of tasks. Write: {even}")
+    return _matching(Launch("srun", tasks // nodes, nodes, int(env["SLURM_PROCID"])), config, fix)
+
+
+def _matching(launch: Launch, config: TrainerConfig, fix: str) -> Launch:
+    nodes, devices = config.num_nodes or launch.nodes, config.devices or launch.devices
+    if (nodes, devices) != (launch.nodes, launch.devices):
+        raise UserError(
+            f"The config asks for {nodes} node(s) × {devices} device(s), but {launch.launcher} "
+            f"started {launch.nodes} × {launch.devices}. Write: {fix.format(nodes, devices)}"
+        )
+    return launch

@@ -1,0 +1,139 @@
+"""Submitting runs to Slurm."""
+
+import hashlib
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lit_ceq.errors import UserError
+from lit_ceq.files import write_text
+from lit_ceq.progress import say
+from lit_ceq.runs.config import check
+from lit_ceq.runs.folder import RunFolder
+from lit_ceq.runs.job_script import Profile, job_shape, task_script, training_script
+from lit_ceq.runs.plan import Plan
+from lit_ceq.runs.schema import Config
+from lit_ceq.runs.typed_yaml import to_yaml
+
+TIMEOUT_SECONDS = 120
+
+
+def queued_jobs() -> dict[str, str]:
+    """Return the state of each of the user's jobs and array tasks, by id."""
+    listing = _slurm(["squeue", "--me", "--all", "--array", "--noheader", "--format=%i %T"])
+    return dict(line.split() for line in listing.splitlines())
+
+
+class Submitter:
+    """Keeps scripts, logs and frozen configs in ``folder/slurm``. A dry run only prints."""
+
+    def __init__(self, profile: Profile, folder: Path, dry_run: bool) -> None:
+        self.profile, self.folder, self.dry_run = profile, folder / "slurm", dry_run
+        if "\\" in str(folder):
+            raise UserError(f"Slurm cannot write logs under a path with a backslash: {folder}")
+
+    def train(self, config: Config) -> None:
+        if self._idle([config])[0]:
+            frozen = self._freeze([config]) / "0.yaml"
+            options = self._options(str(config.name), "%j")
+            job = self._submit(training_script(self.profile, config.trainer, frozen, options))
+            self._record(config, job)
+
+    def run_plan(self, plan: Plan) -> None:
+        """Submit the data's preparation, the runs as arrays, and the table, each after the last."""
+        idle, awaited = self._idle(plan.unfinished())
+        if not idle:
+            return
+        if not self.dry_run:
+            plan.save_spec()
+        name = f"{idle[0].name}-{plan.table.name}"
+        arrays: dict[tuple[object, ...], list[Config]] = {}
+        for config in idle:
+            shape = (*job_shape(self.profile, config.trainer), config.trainer.accelerator)
+            arrays.setdefault(shape, []).append(config)
+        frozen = [self._freeze(configs) for configs in arrays.values()]
+
+        options = self._options(f"{name}-prepare", "%j")
+        prepare = self._submit(
+            task_script(self.profile, ["prepare", f"{frozen[0]}/0.yaml"], options)
+        )
+        for configs, folder in zip(arrays.values(), frozen, strict=True):
+            options = self._options(name, "%A_%a") | {
+                "array": f"0-{len(configs) - 1}",
+                "dependency": f"afterok:{prepare}",
+                "kill-on-invalid-dep": "yes",
+            }
+            script = training_script(
+                self.profile, configs[0].trainer, folder / "{task}.yaml", options
+            )
+            awaited.append(array := self._submit(script))
+            for task, config in enumerate(configs):
+                self._record(config, f"{array}_{task}")
+        # After any ending: afterok would wait forever for a failed run.
+        dependency = "afterany:" + ":".join(dict.fromkeys(job.split("_")[0] for job in awaited))
+        options = self._options(f"{name}-table", "%j") | {"dependency": dependency}
+        self._submit(task_script(self.profile, ["table", str(plan.spec_path)], options))
+
+    def _idle(self, configs: Sequence[Config]) -> tuple[list[Config], list[str]]:
+        """Return the configs that nothing is working on, and the jobs that have the others."""
+        runs = [RunFolder.of(config) for config in configs]
+        queue = queued_jobs() if any(run.job_id() for run in runs) else {}
+        idle, jobs = [], []
+        for config, run in zip(configs, runs, strict=True):
+            nodes, devices = job_shape(self.profile, config.trainer)
+            check(
+                replace(config, trainer=replace(config.trainer, devices=devices, num_nodes=nodes))
+            )
+            if (job := run.job_id()) and job in queue:
+                say(f"{run.path} is already queued as job {job}.")
+                jobs.append(job)
+            elif run.is_locked():
+                say(f"{run.path} is already running.")
+            else:
+                idle.append(config)
+        return idle, jobs
+
+    def _freeze(self, configs: Sequence[Config]) -> Path:
+        """Write the resolved configs where no edit and no later submission changes them."""
+        texts = [to_yaml(config) for config in configs]
+        folder = self.folder / f"configs-{hashlib.sha256(''.join(texts).encode()).hexdigest()[:10]}"
+        if not self.dry_run:
+            for task, text in enumerate(texts):
+                write_text(folder / f"{task}.yaml", text)
+        return folder
+
+    def _options(self, name: str, log_pattern: str) -> dict[str, object]:
+        return {
+            "job-name": name,
+            "output": f"{str(self.folder).replace('%', '%%')}/{log_pattern}.log",
+        }
+
+    def _submit(self, script: str) -> str:
+        if self.dry_run:
+            print(script)
+            return "JOB"
+        answer = _slurm(["sbatch", "--parsable"], script)
+        job = re.findall(r"^\d+", answer, re.MULTILINE)[-1]
+        write_text(self.folder / f"{job}.sbatch", script)
+        say(f"Submitted job {job}. Its script and log are in {self.folder}")
+        return job
+
+    def _record(self, config: Config, job: str) -> None:
+        if not self.dry_run:
+            write_text(RunFolder.of(config).job_path, job)
+
+
+def _slurm(command: list[str], script: str = "") -> str:
+    try:
+        done = subprocess.run(
+            command, input=script, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
+        )
+    except FileNotFoundError as error:
+        raise UserError(f"{command[0]} was not found. Run this on a Slurm login node.") from error
+    except subprocess.TimeoutExpired as error:
+        raise UserError(f"{command[0]} did not answer in {TIMEOUT_SECONDS} s.") from error
+    if done.returncode:
+        raise UserError(f"{command[0]} failed: {done.stderr.strip()}")
+    return done.stdout

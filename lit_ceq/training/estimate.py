@@ -1,0 +1,64 @@
+"""How long runs will take on this machine, from a few measured steps."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from lit_ceq.data.sources import create_data
+from lit_ceq.data.split import to_rgb
+from lit_ceq.runs.folder import RunFolder
+from lit_ceq.runs.identity import experiment_name
+from lit_ceq.runs.launch import Launch
+from lit_ceq.runs.schema import Config
+from lit_ceq.training import hardware
+from lit_ceq.training.fit import build_module, count_steps
+
+MEASURING_SECONDS = 1.0
+SCORING_COST = 0.4  # of an image, against training on it
+
+
+def estimate_seconds(configs: Sequence[Config]) -> list[float]:
+    """Estimate what is left of each run, uncompiled. Seeds share one measurement."""
+    hardware.tune_process()
+    totals: dict[str, tuple[float, int]] = {}
+    estimates = []
+    for config in configs:
+        if (name := experiment_name(config)) not in totals:
+            totals[name] = _measure(config)
+        seconds, steps = totals[name]
+        done = (RunFolder.of(config).history.last_row() or {}).get("step", 0)
+        estimates.append(seconds * max(1 - done / steps, 0))
+    hardware.release_memory()
+    return estimates
+
+
+def _measure(config: Config) -> tuple[float, int]:
+    """Return a whole run's seconds and steps."""
+    data = create_data(config.data, config.seed)
+    device = hardware.choose_device(config.trainer.accelerator)
+    module = build_module(config, data, Launch("self", 1, 1, 0), device).to(device)
+    devices = config.trainer.devices or 1
+    size = config.data.batch_size // (devices * config.trainer.accumulate)
+    splits = data.corpus.splits
+    images = to_rgb(splits["train"][np.arange(size) % len(splits["train"])]).to(device)
+    precision = config.trainer.precision
+    mixed = (hardware.choose_precision(device) if precision == "auto" else precision) != "32-true"
+
+    durations: list[float] = []
+    while len(durations) < 2 or sum(durations[1:]) < MEASURING_SECONDS:
+        started = time.perf_counter()
+        with torch.autocast(device, torch.bfloat16, enabled=mixed):
+            loss = module(images).float().square().mean()
+        loss.backward()
+        loss.item()  # waits for a GPU
+        durations.append(time.perf_counter() - started)
+
+    steps = count_steps(config, data)
+    scored = sum(map(len, data.corpus.scored_splits.values()))
+    scored += len(splits["val"]) * max(steps // module.val_every, 1)
+    work = steps * config.data.batch_size + SCORING_COST * scored
+    return float(np.median(durations[1:])) / size * work / (
+        devices if device == "cuda" else 1
+    ), steps

@@ -1,0 +1,78 @@
+"""Scores of a split, from its logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics.functional.classification import (
+    binary_auroc,
+    multiclass_calibration_error,
+    multiclass_confusion_matrix,
+)
+
+from lit_ceq.data.split import Split
+from lit_ceq.errors import UserError
+
+Scores = dict[str, Any]
+
+HEADLINE = ("accuracy", "balanced_accuracy", "auroc", "calibration_error", "loss")
+
+
+def collect(batches: Sequence[tuple[Tensor, Tensor]], count: int) -> Tensor:
+    """Join every rank's (positions, logits) into (count, classes). A repeat counts once."""
+    shares = [tuple(torch.cat(column).cpu() for column in zip(*batches, strict=True))]
+    if dist.is_initialized():
+        own, shares = shares[0], shares * dist.get_world_size()
+        dist.all_gather_object(shares, own)
+    table = torch.full((count, shares[0][1].shape[1]), torch.nan)
+    for positions, logits in reversed(shares):  # repeats come last, so the original wins
+        table[positions] = logits.float()
+    return table
+
+
+def score(logits: Tensor, split: Split) -> Scores:
+    """Score a split as a whole and, under "groups", each of its hospitals, slides or domains."""
+    if not logits.isfinite().all():
+        raise UserError("The model's outputs are not finite. Try a lower optimizer.lr.")
+    labels, classes = torch.tensor(split.labels), logits.shape[1]
+    confusion = multiclass_confusion_matrix(logits.argmax(1), labels, classes)
+    probabilities = logits.double().softmax(1)  # float32 would tie confident predictions
+    scores = _from_confusion(confusion) | {
+        "auroc": _auroc(probabilities, labels),
+        "calibration_error": float(multiclass_calibration_error(probabilities, labels, classes)),
+        "loss": float(F.cross_entropy(logits, labels)),
+        "confusion": confusion.tolist(),
+    }
+    for kind, members in split.groups.items():
+        each = {}
+        for name in np.unique(members):
+            inside = torch.from_numpy(members == name)
+            counts = multiclass_confusion_matrix(logits[inside].argmax(1), labels[inside], classes)
+            each[str(name)] = _from_confusion(counts)
+        worst = min(each, key=lambda name: each[name]["accuracy"])
+        scores.setdefault("groups", {})[kind] = each
+        scores.setdefault("worst", {})[kind] = {"name": worst} | each[worst]
+    return scores
+
+
+def _from_confusion(confusion: Tensor) -> Scores:
+    """Balanced accuracy averages over the classes that occur, not those merely predicted."""
+    support, correct = confusion.sum(1).double(), confusion.diagonal()
+    return {
+        "accuracy": float(correct.sum() / support.sum()),
+        "balanced_accuracy": float((correct / support)[support > 0].mean()),
+        "n": int(support.sum()),
+    }
+
+
+def _auroc(probabilities: Tensor, labels: Tensor) -> float | None:
+    """One against the rest, averaged over the classes that occur. Undefined for one class."""
+    present = labels.unique().tolist()
+    if len(present) < 2:
+        return None
+    areas = [binary_auroc(probabilities[:, k], labels == k, validate_args=False) for k in present]
+    return float(torch.stack(areas).mean())

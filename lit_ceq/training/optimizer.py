@@ -1,0 +1,39 @@
+"""The optimizer, and its learning rate as a function of the step."""
+
+import math
+
+from torch import nn, optim
+
+from lit_ceq.runs.schema import OptimizerConfig
+
+WARMUP_START = 0.04
+
+
+def create_optimizer(model: nn.Module, config: OptimizerConfig) -> optim.Optimizer:
+    """Weight decay spares biases and the norms' scales."""
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1]},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    lr, decay = config.lr, config.weight_decay
+    if config.name == "sgd":
+        return optim.SGD(groups, lr, config.momentum, weight_decay=decay, fused=True)
+    adam = optim.AdamW if config.name == "adamw" else optim.Adam
+    return adam(groups, lr, (config.momentum, 0.999), weight_decay=decay, fused=True)
+
+
+def learning_rate(config: OptimizerConfig, step: int, total_steps: int) -> float:
+    """The rate for the step that follows ``step`` finished ones. It needs no saved state.
+
+    One cycle rises linearly over the warm-up, and then falls along a cosine.
+
+    >>> config = OptimizerConfig(lr=1.0, warmup=0.2)
+    >>> [round(learning_rate(config, step, 100), 2) for step in (0, 20, 60, 99)]
+    [0.04, 1.0, 0.5, 0.0]
+    """
+    if config.schedule == "constant":
+        return config.lr
+    done = step / total_steps
+    if done < config.warmup:
+        return config.lr * (WARMUP_START + (1 - WARMUP_START) * done / config.warmup)
+    return config.lr * (1 + math.cos(math.pi * (done - config.warmup) / (1 - config.warmup))) / 2

@@ -1,0 +1,153 @@
+"""Mirroring a run folder to Weights & Biases, which is never allowed to stop a run."""
+
+import os
+import secrets
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+from lit_ceq.progress import say
+from lit_ceq.runs.folder import RunFolder
+from lit_ceq.runs.history import Row
+from lit_ceq.runs.identity import PATH_KEYS, experiment_name, settings
+from lit_ceq.runs.schema import Config
+from lit_ceq.training.metrics import HEADLINE
+
+PATIENCE_SECONDS = 20
+# Slides identify patients, so their scores stay in the run folder.
+SHARED_GROUP_KINDS = ("domain", "hospital")
+MAX_CONFUSION_CLASSES = 100
+
+
+class WandbMirror:
+    """One W&B run per run folder, over all its starts. Outside ``with``, it does nothing."""
+
+    def __init__(self, config: Config, run: RunFolder) -> None:
+        self.config, self.folder = config, run
+        self._run: Any = None
+        self._step = 0
+
+    def __enter__(self) -> Self:
+        if "disabled" in (self.config.wandb.mode, os.environ.get("WANDB_MODE")):
+            return self
+        stored = self.folder.record().get("wandb")
+        if stored is None:
+            # A sweep agent hands out the id.
+            agent_id = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
+            stored = {"id": agent_id or secrets.token_hex(6), "step": 0}
+            self.folder.update_record(wandb=stored)
+        self._id, self._step = stored["id"], stored["step"]
+        with self._surviving():
+            self._run = self._start()
+            self._run.define_metric("*", step_metric="step")
+        for row in self.folder.history.rows():
+            if row["step"] > stored["step"]:  # a start that was killed may not have sent these
+                self.log(row)
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._run is None:
+            return
+        with self._surviving():
+            self._run.finish(exit_code=int(error_type is not None))
+            self.folder.update_record(wandb={"id": self._id, "step": self._step})
+        self._run = None
+
+    def log(self, row: Row) -> None:
+        if self._run is not None:
+            with self._surviving():
+                # The server drops a step that it already has, so repeated rows appear once.
+                self._run.log(row, step=row["step"], commit=True)
+                self._step = row["step"]
+
+    def log_results(self, results: dict[str, Any]) -> None:
+        if self._run is None:
+            return
+        with self._surviving():
+            scores = {
+                f"final/{split}/{name}": metrics[name]
+                for split, metrics in results["metrics"].items()
+                for name in (*HEADLINE, "n")
+            }
+            self._run.summary.update(scores | {k: results[k] for k in ("parameters", "subset")})
+            self._run.summary.update(_tables(results))
+            if self.config.wandb.upload_checkpoint:
+                self._run.log_model(self.folder.best_checkpoint, name=f"model-{self._id}")
+
+    def _start(self) -> Any:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        offline = self.config.wandb.mode == "offline" or os.environ.get("WANDB_MODE") == "offline"
+        if not offline:
+            try:
+                if wandb.login(prompt=False, verify=False):
+                    run = self._init("online")
+                    say(f"W&B: {run.url}")
+                    return run
+            except Exception as error:
+                say(f"W&B cannot be reached ({type(error).__name__}).")
+        run = self._init("offline")
+        say(f"W&B is offline. To upload: wandb sync {shlex.quote(str(self.folder.path / 'wandb'))}")
+        return run
+
+    def _init(self, mode: Literal["online", "offline"]) -> Any:
+        import wandb
+
+        config, options = self.config, self.config.wandb
+        group = options.group or f"{config.name}/{experiment_name(config)}"
+        tags = [str(config.name), config.model.name, config.model.group, *options.tags]
+        return wandb.init(
+            mode=mode,
+            id=self._id,
+            resume="allow",
+            dir=self.folder.path,
+            project=options.project,
+            entity=options.entity,
+            group=group,
+            name=f"{group}-seed{config.seed}",
+            tags=[tag[:64] for tag in dict.fromkeys(tags)],
+            config={k: v for k, v in settings(config).items() if k not in PATH_KEYS},
+            allow_val_change=True,
+            settings=wandb.Settings(
+                init_timeout=PATIENCE_SECONDS,
+                finish_timeout=PATIENCE_SECONDS,
+                finish_timeout_raises=True,
+                silent=True,
+                # Console output, command lines and diffs can hold file names.
+                console="off",
+                disable_git=True,
+                save_code=False,
+                x_disable_meta=True,
+                x_disable_machine_info=True,
+                x_save_requirements=False,
+                x_disable_stats=True,  # the system monitor asks a cloud metadata address
+            ),
+        )
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # Only the type: the client's messages can quote a key.
+            say(f"W&B failed ({type(error).__name__}). The run folder still gets everything.")
+            self._run = None
+
+
+def _tables(results: dict[str, Any]) -> dict[str, Any]:
+    import wandb
+
+    columns = ["accuracy", "balanced_accuracy", "n"]
+    classes, tables = results["classes"], {}
+    for split, metrics in results["metrics"].items():
+        if len(classes) <= MAX_CONFUSION_CLASSES:
+            rows = [[name, *row] for name, row in zip(classes, metrics["confusion"], strict=True)]
+            header = ["true class", *(f"predicted {name}" for name in classes)]
+            tables[f"confusion/{split}"] = wandb.Table(columns=header, data=rows)
+        for kind, groups in metrics.get("groups", {}).items():
+            if kind in SHARED_GROUP_KINDS:
+                rows = [[name, *(scores[c] for c in columns)] for name, scores in groups.items()]
+                tables[f"per_{kind}/{split}"] = wandb.Table(columns=[kind, *columns], data=rows)
+    return tables

@@ -1,0 +1,84 @@
+"""Lightning's Trainer, set up for a launch."""
+
+import logging
+import warnings
+
+from lightning import Callback, Trainer
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.pytorch.strategies import DDPStrategy
+
+from lit_ceq.runs.folder import RunFolder
+from lit_ceq.runs.launch import Launch
+from lit_ceq.runs.schema import TrainerConfig
+from lit_ceq.training.checkpoints import RunCheckpointIO
+
+
+class _Srun(SLURMEnvironment):
+    """Without Lightning's requeueing, and its checks, which ``detect_launch`` has made."""
+
+    def __init__(self) -> None:
+        self.auto_requeue, self.requeue_signal = False, None
+        super().__init__(auto_requeue=False)
+
+    @staticmethod
+    def _validate_srun_variables() -> None:
+        """Lightning refuses ``--ntasks`` without ``--ntasks-per-node``, even if it is even."""
+
+
+def create_trainer(
+    config: TrainerConfig,
+    run: RunFolder,
+    launch: Launch,
+    device: str,
+    precision: str,
+    total_steps: int,
+    callbacks: list[Callback],
+) -> Trainer:
+    _silence_advice()
+    environment: ClusterEnvironment = {
+        "self": LightningEnvironment,
+        "srun": _Srun,
+        "torchrun": TorchElasticEnvironment,
+    }[launch.launcher]()
+    strategy = DDPStrategy(
+        broadcast_buffers=False,  # the module does it once per validation
+        gradient_as_bucket_view=True,
+        # This stops DDP from regrouping gradients after a process's first step, which with
+        # three or more ranks would make a resumed run sum them in another order.
+        find_unused_parameters=device == "cpu" and launch.world_size > 2,
+    )
+    trainer = Trainer(
+        accelerator=device,
+        devices=launch.devices,
+        num_nodes=launch.nodes,
+        strategy=strategy if launch.world_size > 1 else "auto",
+        plugins=[environment, RunCheckpointIO(run)],
+        precision=precision,  # type: ignore[arg-type]
+        max_steps=total_steps,
+        accumulate_grad_batches=config.accumulate,
+        sync_batchnorm=config.sync_batchnorm and device == "cuda",
+        callbacks=callbacks,
+        default_root_dir=run.path,
+        use_distributed_sampler=False,
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    # Each step, Lightning would wait for the GPU to ask about SIGTERM. Checkpointing asks.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    return trainer
+
+
+def _silence_advice() -> None:
+    """Lightning's tips are about features that this trainer replaces."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
