@@ -11,6 +11,5 @@ optimizer:
   name: adamw
   lr: 0.004
   weight_decay: 0.05
-  label_smoothing: 0.1
 trainer:
   epochs: 8

@@ -47,13 +47,7 @@ class ResNet(nn.Sequential):
         super().__init__()
         depths, expansion = RESNETS[name]
         channels = level_width(width, group)
-        if stem == "paper":
-            layers: list[nn.Module] = [ConvNorm(group, 3, channels, 3, 1, 1)]
-        elif stem == "standard":
-            layers = [ConvNorm(group, 3, channels, 7, 2, 3), nn.MaxPool2d(3, 2, 1)]
-        else:
-            raise unknown("stem", stem, ["standard", "paper"])
-        self.stem = nn.Sequential(*layers, nn.ReLU(inplace=True))
+        self.stem = _stem(group, stem, channels)
         for stage, depth in enumerate(depths):
             inside, blocks = level_width(width * 2**stage, group), nn.Sequential()
             for block in range(depth):
@@ -62,3 +56,12 @@ class ResNet(nn.Sequential):
                 channels = inside * expansion
             self.add_module(f"stage{stage + 1}", blocks)
         self.out_channels = channels
+
+
+def _stem(group: Group, stem: Stem, channels: int) -> nn.Module:
+    if stem == "paper":
+        return nn.Sequential(ConvNorm(group, 3, channels, 3, 1, 1), nn.ReLU(inplace=True))
+    if stem == "standard":
+        convolution = ConvNorm(group, 3, channels, 7, 2, 3)
+        return nn.Sequential(convolution, nn.MaxPool2d(3, 2, 1), nn.ReLU(inplace=True))
+    raise unknown("stem", stem, ["standard", "paper"])

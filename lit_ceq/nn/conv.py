@@ -14,6 +14,9 @@ from lit_ceq.nn.groups import Group, convolution_table
 Pair = int | tuple[int, int]
 Algorithm = Literal["auto", "dense", "fast"]
 
+# Up to this many channels over all elements, separate convolutions cannot fill their vectors.
+WIDEST_DENSE = 64
+
 
 class GroupConv2d(nn.Module):
     """``nn.Conv2d`` over space and a group, on (order × batch, channels, height, width).
@@ -73,11 +76,8 @@ class GroupConv2d(nn.Module):
 
     def _fast_form_pays(self) -> bool:
         """Decide from the layer's shape alone, so that a resumed run decides the same."""
-        import os
-
-        return math.prod(self.kernel_size) * self.in_channels * self.out_channels / (
-            self.in_channels + self.out_channels
-        ) > float(os.environ.get("TH", 20))
+        width = max(self.in_channels, self.out_channels) // self.geometry.groups
+        return self.group.order * width > WIDEST_DENSE
 
     def compile_transforms(self) -> None:
         """Use compiled kernels for the fast form's transforms. They build on first use."""

@@ -56,7 +56,7 @@ class _WideRowBatchNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, ranks: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows = _Rows(x)
-        unused = rows.tile(bias)  # float32 running statistics ask for float32 results
+        unused = torch.zeros(rows.pixels * len(bias))  # float32 running statistics ask for float32 results
         means, variances = torch.batch_norm_update_stats(rows.of(x), unused, None, 0.0)
         between, mean = torch.var_mean(_from_all(ranks, rows.per_pixel(means)), 0, correction=0)
         variance = _from_all(ranks, rows.per_pixel(variances)).mean(0) + between
@@ -114,7 +114,7 @@ class _Rows:
         return rows.permute(0, 3, 1, 2)
 
     def tile(self, per_channel: Tensor) -> Tensor:
-        return per_channel.repeat(self.pixels)
+        return torch.cat([per_channel] * self.pixels)
 
     def per_pixel(self, per_column: Tensor) -> Tensor:
         return per_column.view(self.pixels, self.channels)
