@@ -1,6 +1,7 @@
 """The ``lit-ceq`` command. Each command imports what it needs, so that the rest start at once."""
 
 import sys
+from collections.abc import Callable
 
 from cyclopts import App, Parameter
 
@@ -15,7 +16,7 @@ app = App(
     help_format="plaintext",
     default_parameter=Parameter(negative=()),
 )
-COMMANDS = (
+COMMANDS: tuple[Callable[..., None], ...] = (
     *(runs.train, runs.sweep, runs.reproduce, runs.prepare),
     *(models.evaluate, models.predict),
     *(runs.table, cluster.status, cluster.requeue, cluster.workspace),

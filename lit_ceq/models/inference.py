@@ -26,6 +26,6 @@ def _fold_norm(unit: ConvNorm) -> None:
     conv, norm = unit.conv, unit.norm.state_dict()
     scale = norm["weight"] * (norm["running_var"] + unit.norm.eps).rsqrt()
     offset = (0 if conv.bias is None else conv.bias) - norm["running_mean"]
-    conv.weight *= scale.repeat(conv.group.order)[:, None, None, None]
+    conv.weight.mul_(scale.repeat(conv.group.order)[:, None, None, None])
     conv.bias = nn.Parameter(norm["bias"] + offset * scale)
     unit.norm = nn.Identity()

@@ -56,7 +56,9 @@ class _WideRowBatchNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, ranks: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows = _Rows(x)
-        unused = torch.zeros(rows.pixels * len(bias))  # float32 running statistics ask for float32 results
+        unused = torch.zeros(
+            rows.pixels * len(bias)
+        )  # float32 running statistics ask for float32 results
         means, variances = torch.batch_norm_update_stats(rows.of(x), unused, None, 0.0)
         between, mean = torch.var_mean(_from_all(ranks, rows.per_pixel(means)), 0, correction=0)
         variance = _from_all(ranks, rows.per_pixel(variances)).mean(0) + between

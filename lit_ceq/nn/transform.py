@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ class Transform:
     def _kernel(self) -> Callable[[Tensor | Sequence[Tensor]], Tensor]:
         # Tracing gives each matrix its own code, with its entries as constants.
         traced = torch.fx.symbolic_trace(lambda parts: self._unrolled(parts))
-        options: dict[str, str | int | bool] = {
+        options: dict[str, Any] = {
             "cpp.dynamic_threads": True,
             "cpp.max_horizontal_fusion_size": MAX_UNROLLED_TERMS,
             "max_fusion_size": MAX_UNROLLED_TERMS,

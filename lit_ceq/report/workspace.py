@@ -16,7 +16,7 @@ def comparison_workspace(entity: str, project: str) -> Any:
     except ImportError as error:
         raise UserError("This needs one more package: pip install wandb-workspaces") from error
 
-    spread = {"groupby_aggfunc": "mean", "groupby_rangefunc": "stddev"}
+    spread: dict[str, Any] = {"groupby_aggfunc": "mean", "groupby_rangefunc": "stddev"}
     curves = [panels.LinePlot(title=name, x="step", y=[name], **spread) for name in CURVES]
     finals = [
         panels.BarPlot(title=name, metrics=[f"final/{split}/{name}" for split in SPLITS], **spread)
@@ -27,8 +27,8 @@ def comparison_workspace(entity: str, project: str) -> Any:
         project=project,
         name="Experiments across seeds",
         sections=[
-            spaces.Section(name="Final scores", panels=finals, is_open=True),
-            spaces.Section(name="Training", panels=curves, is_open=True),
+            spaces.Section(name="Final scores", panels=[*finals], is_open=True),
+            spaces.Section(name="Training", panels=[*curves], is_open=True),
         ],
         runset_settings=spaces.RunsetSettings(groupby=[spaces.Metric("Group")]),
     )

@@ -92,7 +92,8 @@ def check(config: Config) -> None:
     if data.batch_size % parts:
         raise UserError(
             f"data.batch_size={data.batch_size} is the global batch, so devices × nodes × "
-            f"accumulate = {parts} must divide it. Try {math.ceil(data.batch_size / parts) * parts}."
+            f"accumulate = {parts} must divide it. "
+            f"Try {data.batch_size + -data.batch_size % parts}."
         )
     if data.source == "folder" and data.root is None:
         raise UserError("Say where the images are: data.root=FOLDER, or data.root=MANIFEST.csv.")

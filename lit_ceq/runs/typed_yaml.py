@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -34,12 +33,12 @@ def read_yaml(path: Path, as_text: bool = False) -> dict[str, Any]:
 
 def parse_words(schema: type, words: Sequence[str]) -> dict[str, Any]:
     """Parse ``key=value`` words. Text stays as typed, so a path need not be valid YAML."""
-    values = {}
+    values, known = {}, key_types(schema)
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:
             raise UserError(f"Expected key=value, got {word!r}.")
-        kind = key_type(schema, key)
+        kind = _key_type(known, key)
         if kind in (str, str | None) and text != "null":
             values[key] = text
             continue
@@ -53,11 +52,11 @@ def parse_words(schema: type, words: Sequence[str]) -> dict[str, Any]:
 
 def build(schema: type[T], values: Mapping[str, Any]) -> T:
     """Lay values with dotted keys over the schema's defaults."""
-    config = OmegaConf.structured(schema)
+    config, known = OmegaConf.structured(schema), key_types(schema)
     for key, value in values.items():
-        if value is None and any(known.startswith(f"{key}.") for known in key_types(schema)):
+        if value is None and any(name.startswith(f"{key}.") for name in known):
             continue  # a section with nothing under it
-        kind = key_type(schema, key)
+        kind = _key_type(known, key)
         if get_origin(kind) is Literal and "${" not in str(value):
             value = str(value).lower()
             if value not in get_args(kind):
@@ -80,25 +79,23 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     >>> flatten({"data": {"size": 96}, "seed": 1})
     {'data.size': 96, 'seed': 1}
     """
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         name = f"{prefix}{key}"
         flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
     return flat
 
 
-@cache
 def key_types(schema: type) -> dict[str, Any]:
     hints = get_type_hints(schema).items()
-    return flatten({key: key_types(kind) if is_dataclass(kind) else kind for key, kind in hints})  # type: ignore[arg-type]
+    return flatten({key: key_types(kind) if is_dataclass(kind) else kind for key, kind in hints})
 
 
-def key_type(schema: type, key: str) -> Any:
-    known = key_types(schema)
+def _key_type(known: Mapping[str, Any], key: str) -> Any:
     if key in known:
         return known[key]
     related = [name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")]
-    guesses = " or ".join(map(repr, related or [nearest(key, known, cutoff=0)]))
+    guesses = " or ".join(map(repr, related or [str(nearest(key, known, cutoff=0))]))
     raise UserError(f"Unknown key {key!r}. Did you mean {guesses}?")
 
 

@@ -110,7 +110,7 @@ class Checkpointing(StepCallback):
         self.while_training.enter_context(handling_stop_signals(self._note_signal))
         self._saved_at = time.monotonic()
         # Over gloo, so that agreeing does not wait for a GPU.
-        self._ranks = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
+        self._ranks: Any = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
 
     def on_step_end(self, trainer: Trainer, module: ClassifierModule, validated: bool) -> None:
         signal, timer = self.signal, time.monotonic() - self._saved_at >= self.every_seconds

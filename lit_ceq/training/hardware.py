@@ -101,7 +101,7 @@ def _transformed_numbers(model: Classifier) -> int:
         if isinstance(layer, GroupConv2d) and layer.transforms is not None
     ]
     was_training = model.training
-    model.eval()(torch.zeros(1, 3, *model.input_size))
+    model.eval()(model.mean.new_zeros(1, 3, *model.input_size))
     model.train(was_training)
     for hook in hooks:
         hook.remove()

@@ -41,7 +41,7 @@ def score(logits: Tensor, split: Split) -> Scores:
     labels, classes = torch.tensor(split.labels), logits.shape[1]
     confusion = multiclass_confusion_matrix(logits.argmax(1), labels, classes)
     probabilities = logits.double().softmax(1)  # float32 would tie confident predictions
-    scores = _from_confusion(confusion) | {
+    scores: Scores = _from_confusion(confusion) | {
         "auroc": _auroc(probabilities, labels),
         "calibration_error": float(multiclass_calibration_error(probabilities, labels, classes)),
         "loss": float(F.cross_entropy(logits, labels)),

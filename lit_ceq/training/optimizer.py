@@ -1,6 +1,7 @@
 """The optimizer, and its learning rate as a function of the step."""
 
 import math
+from typing import Any
 
 from torch import nn, optim
 
@@ -11,7 +12,7 @@ WARMUP_START = 0.04
 
 def create_optimizer(model: nn.Module, config: OptimizerConfig) -> optim.Optimizer:
     """Weight decay spares biases and the norms' scales."""
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.ndim > 1]},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]

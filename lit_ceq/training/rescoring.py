@@ -10,8 +10,8 @@ from lit_ceq.models import load
 from lit_ceq.runs.folder import FORMAT, RunFolder
 from lit_ceq.runs.schema import Config
 from lit_ceq.training.evaluation import split_logits
-from lit_ceq.training.predictor import scoring_device
 from lit_ceq.training.metrics import score
+from lit_ceq.training.predictor import scoring_device
 
 
 def rescore(run: RunFolder, config: Config, path: Path | None, accelerator: str) -> dict[str, Any]:

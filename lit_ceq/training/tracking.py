@@ -145,7 +145,7 @@ def _tables(results: dict[str, Any]) -> dict[str, Any]:
         if len(classes) <= MAX_CONFUSION_CLASSES:
             rows = [[name, *row] for name, row in zip(classes, metrics["confusion"], strict=True)]
             header = ["true class", *(f"predicted {name}" for name in classes)]
-            tables[f"confusion/{split}"] = wandb.Table(columns=header, data=rows)
+            tables[f"confusion/{split}"] = wandb.Table(columns=[*header], data=rows)
         for kind, groups in metrics.get("groups", {}).items():
             if kind in SHARED_GROUP_KINDS:
                 rows = [[name, *(scores[c] for c in columns)] for name, scores in groups.items()]

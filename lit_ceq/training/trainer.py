@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Callable
 
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.warnings import PossibleUserWarning
@@ -23,7 +24,6 @@ class _Srun(SLURMEnvironment):
     """Without Lightning's requeueing, and its checks, which ``detect_launch`` has made."""
 
     def __init__(self) -> None:
-        self.auto_requeue, self.requeue_signal = False, None
         super().__init__(auto_requeue=False)
 
     @staticmethod
@@ -41,11 +41,11 @@ def create_trainer(
     callbacks: list[Callback],
 ) -> Trainer:
     _silence_advice()
-    environment: ClusterEnvironment = {
+    environments: dict[str, Callable[[], ClusterEnvironment]] = {
         "self": LightningEnvironment,
         "srun": _Srun,
         "torchrun": TorchElasticEnvironment,
-    }[launch.launcher]()
+    }
     strategy = DDPStrategy(
         broadcast_buffers=False,  # the module does it once per validation
         gradient_as_bucket_view=True,
@@ -58,7 +58,7 @@ def create_trainer(
         devices=launch.devices,
         num_nodes=launch.nodes,
         strategy=strategy if launch.world_size > 1 else "auto",
-        plugins=[environment, RunCheckpointIO(run)],
+        plugins=[environments[launch.launcher](), RunCheckpointIO(run)],
         precision=precision,  # type: ignore[arg-type]
         max_steps=total_steps,
         accumulate_grad_batches=config.accumulate,

@@ -1,0 +1,41 @@
+# Every target sets up .venv first. Pass LIT_CEQ=lit-ceq to use an environment of your own.
+PYTHON ?= python3
+BIN := .venv/bin
+LIT_CEQ ?= $(BIN)/lit-ceq
+INSTALLED := .venv/installed
+NEEDS := $(if $(filter $(BIN)/lit-ceq,$(LIT_CEQ)),$(INSTALLED))
+
+# One shell word, whatever spaces or quotes it holds.
+quoted = '$(subst ','\'',$(1))'
+
+.PHONY: demo install test lint test-resume benchmark reproduce-table1 reproduce-table2
+
+demo: $(NEEDS)
+	@$(LIT_CEQ) sweep demo model.group=none,hue3 run_dir=runs/demo
+	@echo "test_a has the colors seen in training, and test_b has unseen ones."
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
+
+# 26 stop points each on one and two ranks, and a preempted sweep.
+test-resume: $(INSTALLED)
+	STOP_POINTS=26 $(BIN)/pytest --numprocesses=2 -k 'seeded_moments or preempted_sweep'
+
+benchmark: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS) $(if $(DATA),--mnist $(call quoted,$(DATA)))
+
+reproduce-table1 reproduce-table2: reproduce-%: $(NEEDS)
+	@$(LIT_CEQ) reproduce $* $(if $(DATA),$(call quoted,data.root=$(DATA))) $(ARGS) \
+		$(if $(OUT),--out $(call quoted,$(OUT))) $(if $(SLURM),--slurm $(call quoted,$(SLURM)))

@@ -1,0 +1,38 @@
+"""Times every interface that users call: ``make benchmark``. docs/speed.md has the method."""
+
+import platform
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import cyclopts
+import torch
+
+from benchmarks import commands, layers, models
+from benchmarks.measure import DEVICE
+
+Section = Literal["models", "layers", "inference", "commands"]
+
+
+def main(*sections: Section, mnist: Path | None = None) -> None:
+    """Run the named sections, or all of them.
+
+    Args:
+        sections: The tables to measure.
+        mnist: A folder with MNIST's idx files. Without it they are downloaded.
+    """
+    hardware = torch.cuda.get_device_name() if DEVICE == "cuda" else platform.machine()
+    print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        tables = {
+            "models": lambda: models.tables(Path(scratch)),
+            "layers": layers.convolution_tables,
+            "inference": layers.inference_tables,
+            "commands": lambda: commands.tables(Path(scratch), mnist),
+        }
+        for section in sections or tables:
+            for table in tables[section]():
+                print(table.markdown(), flush=True)
+
+
+cyclopts.run(main)

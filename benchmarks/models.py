@@ -1,0 +1,94 @@
+"""Training steps of whole models, beside the published formulation and timm."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.measure import DEVICE, timed
+from benchmarks.step import Case, Result, measure
+from lit_ceq.progress import say
+from lit_ceq.report.formats import TextTable
+from lit_ceq.training import hardware
+
+AGAINST_BASELINE = [
+    Case("ours", "z2cnn", "hue3", 128, 28),
+    Case("ours", "resnet50", "sat3", 8, 96),
+    Case("ours", "resnet50", "hue4", 8, 96),
+    Case("ours", "resnet50", "hue4-sat3", 4, 96),
+]
+PLAIN = Case("ours", "resnet50", "none", 8, 96)
+AGAINST_PLAIN = [
+    PLAIN,
+    replace(PLAIN, side="timm"),
+    *(replace(PLAIN, group=group) for group in ("hue3", "hue4", "sat3")),
+]
+
+
+def tables(scratch: Path) -> Iterator[TextTable]:
+    peak = {float32: _peak_flops(float32) for float32 in (True, False)}
+    results: dict[Case, Result] = {}
+
+    def result(case: Case) -> Result:
+        if case not in results:
+            say(str(case))
+            cold_cache = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / f"compiled-{case.group}")}
+            results[case] = measure(case, cold_cache)
+        return results[case]
+
+    def speed(case: Case, reference: Result) -> str:
+        timing = result(case).timing
+        return f"{timing} ({reference.timing.median / timing.median:.1f}×)"
+
+    speeds, details = [], []
+    for case in AGAINST_BASELINE:
+        label = f"{case.name} {case.group}, batch {case.batch}"
+        theirs, ours = result(replace(case, side="baseline", float32=True)), result(case)
+        variants = (replace(case, float32=True), case, replace(case, side="eager"))
+        speeds.append([label, str(theirs.timing), *(speed(v, theirs) for v in variants)])
+        details.append(
+            [
+                label,
+                f"{ours.megabytes:,.0f} / {theirs.megabytes:,.0f}",
+                f"{ours.saved_megabytes:,.0f} / {theirs.saved_megabytes:,.0f}",
+                f"{ours.timing.first - ours.timing.median:.1f} s",
+                " / ".join(
+                    f"{result(v).flops / result(v).timing.median / peak[v.float32]:.0%}"
+                    for v in variants[:2]
+                ),
+            ]
+        )
+    header = ["Model", "Baseline", "float32", "Default", "Default, uncompiled"]
+    yield TextTable(header, speeds, "Time per training step, and speed over the baseline")
+    header = [
+        "Model",
+        "Peak MB, ours / baseline",
+        "Saved feature maps, MB",
+        "Cold first step, extra",
+        "Share of peak, float32 / default",
+    ]
+    note = f"Peak: {peak[True] / 1e9:.0f} GFLOP/s in float32, {peak[False] / 1e9:.0f} by default."
+    yield TextTable(header, details, "Memory, compiling and efficiency", [note])
+
+    def cost(case: Case, float32: bool) -> str:
+        own, plain = (result(replace(c, float32=float32)).timing for c in (case, PLAIN))
+        return f"{own} ({own.median / plain.median:.2f}×)"
+
+    rows = [
+        ["timm" if case.side == "timm" else case.group, cost(case, True), cost(case, False)]
+        for case in AGAINST_PLAIN
+    ]
+    yield TextTable(["ResNet-50", "float32", "Default"], rows, "Cost against our plain network")
+
+
+def _peak_flops(float32: bool) -> float:
+    """The better of a matrix product and the same product as a convolution: libraries differ."""
+    hardware.tune_process()
+    mixed = not float32 and hardware.choose_precision(DEVICE) != "32-true"
+    side = 8192 if DEVICE == "cuda" else 2048
+    matrix = torch.randn(side, side, device=DEVICE, dtype=torch.bfloat16 if mixed else None)
+    image, filters = matrix.view(1, 32, -1, side).permute(0, 3, 1, 2), matrix[..., None, None]
+    ways = (lambda: matrix @ matrix, lambda: F.conv2d(image, filters))
+    return 2 * side**3 / min(timed(way, 0.5).median for way in ways)

@@ -1,0 +1,62 @@
+import subprocess
+
+import pytest
+
+from lit_ceq.errors import UserError
+from lit_ceq.runs.job_script import Profile, training_script
+from lit_ceq.runs.schema import TrainerConfig
+from tests.support import ROOT, run_cli
+
+
+def options_of(script):
+    lines = [line for line in script.splitlines() if line.startswith("#SBATCH")]
+    return dict(line.removeprefix("#SBATCH --").partition("=")[::2] for line in lines)
+
+
+def test_the_example_profile_fills_the_template_as_typed(tmp_path):
+    profile = Profile.read(ROOT / "slurm" / "profile.yaml")
+    script = training_script(profile, TrainerConfig(num_nodes=3), tmp_path / "a b.yaml", {})
+    expected = {"time": "4:00:00", "nodes": "3", "gres": "gpu:a100:1", "open-mode": "append"}
+    assert expected.items() <= options_of(script).items()
+    assert f"module load cuda\nmax_requeues=20\nset -- '{tmp_path}/a b.yaml'\n" in script
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "trainer", "tasks", "gres"),
+    [
+        (None, {}, "1", "gpu:1"),
+        (4, {}, "4", "gpu:4"),
+        (4, {"devices": 2}, "2", "gpu:2"),
+        (0, {"devices": 2}, "2", None),
+        (None, {"accelerator": "cpu"}, "1", None),
+    ],
+)
+def test_each_gpu_gets_a_task(gpus, trainer, tasks, gres, tmp_path):
+    options = options_of(
+        training_script(Profile(gpus=gpus), TrainerConfig(**trainer), tmp_path, {})
+    )
+    assert (options["ntasks-per-node"], options.get("gres")) == (tasks, gres)
+
+
+def test_a_profile_can_be_empty_but_not_misspelled(tmp_path):
+    path = tmp_path / "profile.yaml"
+    path.write_text("")
+    assert Profile.read(path) == Profile()
+    path.write_text("account: 007\npartition:\nsetup: |\n  a ${B:-c}\n  d\n")
+    assert Profile.read(path) == Profile(account="007", setup=["a ${B:-c}\nd\n"])
+    path.write_text("partiton: gpu")
+    with pytest.raises(UserError, match="Did you mean 'partition'"):
+        Profile.read(path)
+
+
+def test_a_dry_run_of_a_table_prints_three_chained_jobs_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "hush")
+    words = ["--out", tmp_path / "out", "--slurm", ROOT / "slurm/profile.yaml", "--dry-run"]
+    printed = run_cli("reproduce", "table2", *words).stdout
+    prepare, array, table = map(options_of, printed.split("#!/bin/bash")[1:])
+    assert "gres" not in prepare
+    assert (array["array"], array["dependency"]) == ("0-5", "afterok:JOB")
+    assert table["dependency"] == "afterany:JOB"
+    assert "hush" not in printed
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,45 @@
+import copy
+
+import pytest
+import torch
+
+from lit_ceq import create_model, equivariance_error
+from lit_ceq.training.predictor import predictor
+from tests.support import relative_error, train_here
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("group", ["none", "hue3", "hue4-sat3"])
+def test_predictions_match_the_cpu(group):
+    model, images = create_model("resnet18", group).eval(), torch.rand(3, 3, 48, 48)
+    on_gpu = predictor(model, torch.device("cuda"))(images)
+    assert relative_error(on_gpu.cpu(), model(images)) < 1e-4
+
+
+def test_hue_stays_exact():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert equivariance_error(create_model("resnet18", "hue4").cuda().eval()) < 1e-5
+
+
+def test_a_step_never_waits_for_the_device():
+    model, images = create_model("resnet18", "sat3").cuda(), torch.rand(4, 3, 32, 32).cuda()
+
+    def step(network):
+        with torch.autocast("cuda", torch.bfloat16):
+            network(images).float().sum().backward()
+
+    step(copy.deepcopy(model))  # the first step copies the transforms to the device
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(model)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert model.head.weight.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("compiled", ["false", "true"])
+def test_training_chooses_the_gpu(tiny, tmp_path, compiled):
+    run = train_here(tmp_path, *tiny, "trainer.accelerator=auto", f"trainer.compile={compiled}")
+    assert run.record()["starts"][0]["device"] == "cuda"
+    assert run.results()["metrics"]["test_b"]["n"] == 101

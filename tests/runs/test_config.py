@@ -1,0 +1,83 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lit_ceq.errors import UserError
+from lit_ceq.runs.config import load_config, presets
+from lit_ceq.runs.schema import Config
+from lit_ceq.runs.typed_yaml import key_types, to_yaml
+from tests.support import ROOT, run_cli
+
+
+@pytest.mark.parametrize("name", presets())
+def test_presets_load_and_survive_saving(name, tmp_path):
+    config = load_config(name, ["data.root=images"])
+    (tmp_path / "saved.yaml").write_text(to_yaml(config))
+    assert load_config(tmp_path / "saved.yaml") == config
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("data.batchsize=4", "Did you mean 'data.batch_size'"),
+        ("lr=0.1", "Did you mean 'optimizer.lr'"),
+        ("modle.group=hue3", "Did you mean 'model.group'"),
+        ("model=z2cnn", "Did you mean 'model.name'"),
+        ("model.name=resnet5", "Did you mean 'resnet50'"),
+        ("model.group=hew3", "Did you mean 'hue3'"),
+        ("trainer.precision=bf16", "Did you mean 'bf16-mixed'"),
+        ("data.augment=[crop,hflp]", "Did you mean 'hflip'"),
+        ("data.augment=crop:4", "from 0 to 1"),
+        ("data.batch_size=many", "data.batch_size.*Integer"),
+        ("data.hues.train=[1,", "Bad value for data.hues.train"),
+        ("data.hues.train=[300,20]", "pass through red"),
+        ("optimizer.lr=-1", "optimizer.lr must be above 0"),
+        ("optimizer.lr=.nan", "optimizer.lr must be above 0"),
+        ("trainer.devices=3", "Try 129"),
+        ("seed=null", "seed"),
+        ("seed", "Expected key=value"),
+    ],
+)
+def test_a_wrong_key_or_value_names_the_right_one(word, message):
+    with pytest.raises(UserError, match=message):
+        load_config("mnist", [word])
+
+
+def test_the_command_reports_a_mistake_in_one_line():
+    error = run_cli("train", "mnsit", expect=1).stderr
+    assert error.startswith("Error: Unknown preset or file 'mnsit'. Did you mean 'mnist'?")
+    assert len(error.splitlines()) == 1
+
+
+@given(st.text("ab '\"#:,[]{}=%$é1e*&!\\", min_size=1).filter(lambda text: "${" not in text))
+def test_paths_stay_as_typed(tmp_path_factory, name):
+    config = load_config("mnist", [f"data.root=/data/{name}"])
+    path = tmp_path_factory.getbasetemp() / "typed.yaml"
+    path.write_text(to_yaml(config), encoding="utf-8")
+    assert load_config(path).data.root == f"/data/{name}"
+
+
+def test_a_file_builds_on_a_preset_and_words_on_the_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    path = tmp_path / "mine.yaml"
+    text = "preset: camelyon17\r\nmodel:\r\ndata:\r\n  root: ${oc.env:SCRATCH}/x\r\nseed: 4\r\n"
+    path.write_text(text, encoding="utf-8-sig")
+    config = load_config(path, ["seed=5", "trainer.epochs=2", "optimizer.name=SGD"])
+    assert (config.name, config.seed, config.data.root) == ("mine", 5, "/scratch/x")
+    assert (config.model.group, config.optimizer.name) == ("sat3", "sgd")
+    assert config.trainer.max_steps is None
+
+
+def test_the_default_folder_changes_with_the_experiment_only():
+    def folder(*words):
+        return load_config("mnist", words).run_dir
+
+    assert folder() == folder("trainer.devices=2", "trainer.epochs=9", "data.root=/elsewhere")
+    assert len({folder(), folder("seed=1"), folder("optimizer.lr=1"), folder("model.width=9")}) == 4
+
+
+def test_the_manual_lists_every_key():
+    documented = re.findall(r"`([a-z_.]+)`", (ROOT / "docs" / "configuration.md").read_text())
+    assert set(key_types(Config)) - set(documented) == set()

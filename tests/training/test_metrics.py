@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics as reference
+
+from lit_ceq.data.split import Split
+from lit_ceq.training.metrics import collect, score
+
+
+def split_of(labels, **groups):
+    count = len(labels)
+    return Split(np.zeros((count, 1, 1, 3), np.uint8), np.arange(count), np.array(labels), groups)
+
+
+def test_scores_agree_with_scikit_learn():
+    labels = torch.multinomial(torch.tensor([0.7, 0.2, 0.1]), 300, replacement=True)
+    logits = torch.randn(300, 3) + torch.eye(3)[labels]
+    scores, guesses = score(logits, split_of(labels.tolist())), logits.argmax(1)
+    expected = {
+        "accuracy": reference.accuracy_score(labels, guesses),
+        "balanced_accuracy": reference.balanced_accuracy_score(labels, guesses),
+        "auroc": reference.roc_auc_score(labels, logits.softmax(1), multi_class="ovr"),
+        "loss": reference.log_loss(labels, logits.softmax(1)),
+    }
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)
+    assert scores["confusion"] == reference.confusion_matrix(labels, guesses).tolist()
+
+
+def test_calibration_error_is_confidence_less_accuracy():
+    logits = torch.tensor([[0.9, 0.1]] * 4).log()
+    assert score(logits, split_of([0, 0, 0, 1]))["calibration_error"] == pytest.approx(0.15)
+
+
+def test_groups_are_scored_on_the_classes_they_have_and_the_worst_is_named():
+    logits = torch.eye(2)[[0, 0, 1, 1, 1, 0]]
+    scores = score(logits, split_of([0, 0, 0, 1, 1, 0], slide=np.array([*"aaabbb"])))
+    slide = {"accuracy": 2 / 3, "balanced_accuracy": 2 / 3, "n": 3}
+    assert scores["groups"]["slide"]["a"] == slide
+    assert scores["worst"]["slide"] == {"name": "a", **slide}
+    assert score(logits, split_of([0] * 6))["auroc"] is None
+
+
+def test_logits_are_put_in_sample_order():
+    batches = [(torch.tensor([2, 0]), torch.eye(3)[[2, 0]]), (torch.tensor([1]), torch.eye(3)[[1]])]
+    assert torch.equal(collect(batches, 3), torch.eye(3))

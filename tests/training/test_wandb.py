@@ -1,0 +1,133 @@
+"""The real W&B client: offline, and against a loopback server that never answers."""
+
+import os
+import socket
+
+import psutil
+import pytest
+import wandb
+import yaml
+
+from lit_ceq.report.workspace import comparison_workspace
+from lit_ceq.runs.config import load_config
+from lit_ceq.runs.folder import RunFolder
+from lit_ceq.training import tracking
+from lit_ceq.training.module import ClassifierModule
+from tests.data.camelyon_files import write_official
+from tests.support import ROOT, run_cli, train_here, wandb_records
+
+KEY = "5ecre7" * 6 + "abcd"
+
+
+@pytest.fixture(autouse=True)
+def fresh_client():
+    yield
+    wandb.teardown()
+
+
+@pytest.fixture
+def silent_server(monkeypatch):
+    """Accepts connections in the kernel and reads none. The client's only known address."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.delenv("WANDB_MODE")
+        yield server
+
+
+def of_type(records, kind):
+    return [record[kind] for record in records if record["type"] == kind]
+
+
+def steps(records):
+    return [history["item"]["step"] for history in of_type(records, "history")]
+
+
+def summary(records):
+    return {k: v for entry in of_type(records, "summary") for k, v in entry["update"].items()}
+
+
+def test_restarts_continue_one_run_and_seeds_share_a_group(tiny, tmp_path):
+    words = [*tiny, "wandb.mode=auto", "wandb.tags=mine"]
+    train_here(tmp_path / "a", *words)
+    run = train_here(tmp_path / "a", *words, "trainer.max_steps=16")
+    train_here(tmp_path / "b", *words, "seed=1")
+
+    segments = [*wandb_records(run.path), *wandb_records(tmp_path / "b")]
+    first, second, other = (of_type(records, "run")[0] for records in segments)
+    assert first["run_id"] == second["run_id"] == run.record()["wandb"]["id"] != other["run_id"]
+    assert first["run_group"] == other["run_group"]
+    assert first["tags"] == ["mnist", "z2cnn", "hue3", "mine"]
+    assert first["config"]["update"]["model.group"] == "hue3"
+    assert steps(segments[0]) + steps(segments[1]) == [row["step"] for row in run.history.rows()]
+    accuracy = run.results()["metrics"]["test_b"]["accuracy"]
+    assert summary(segments[1])["final/test_b/accuracy"] == accuracy
+
+
+def test_without_a_login_it_goes_offline_connects_nowhere_and_shares_no_patient_data(
+    silent_server, tmp_path, capsys
+):
+    root = write_official(tmp_path / "private-images")
+    words = ["model.name=z2cnn", "data.size=28", "data.batch_size=4", "trainer.max_steps=2"]
+    run = train_here(tmp_path / "run", f"data.root={root}", *words, preset="camelyon17")
+    assert f"wandb sync {run.path}/wandb" in capsys.readouterr().err
+    with pytest.raises(BlockingIOError):
+        silent_server.accept()
+    (records,) = wandb_records(run.path)
+    assert {"per_hospital/test", "confusion/test"} <= summary(records).keys()
+    for private in ("private-images", "per_slide", "patient_", ".ckpt"):
+        assert private not in str(records)
+
+
+def test_an_outage_at_the_start_falls_back_to_offline_and_the_key_stays_secret(
+    tiny, silent_server, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 2)
+    run = train_here(tmp_path, *tiny, "wandb.mode=auto")
+    assert silent_server.accept()
+    assert steps(wandb_records(run.path)[0])[-1] == 12
+    output = "".join(capfd.readouterr())
+    assert "cannot be reached" in output
+    assert KEY not in output
+    assert not [p for p in run.path.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
+
+
+def test_a_dead_client_does_not_stop_training_and_the_next_start_sends_what_it_lost(
+    tiny, tmp_path, monkeypatch
+):
+    original = ClassifierModule.training_step
+
+    def killing_the_client(self, *arguments):
+        if self.global_step == 3:
+            (core,) = [p for p in psutil.Process().children() if p.name() == "wandb-core"]
+            core.kill()
+        return original(self, *arguments)
+
+    monkeypatch.setattr(ClassifierModule, "training_step", killing_the_client)
+    assert train_here(tmp_path, *tiny, "wandb.mode=offline").results()["steps"] == 12
+    words = [*tiny, "wandb.mode=offline", "trainer.max_steps=14", f"run_dir={tmp_path}"]
+    run_cli(
+        "train", "mnist", *words, env={k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"}
+    )
+    rows = RunFolder(tmp_path).history.rows()
+    assert steps(wandb_records(tmp_path)[-1]) == [row["step"] for row in rows]
+
+
+def test_the_checkpoint_is_uploaded_on_request(tiny, tmp_path):
+    train_here(tmp_path, *tiny, "wandb.mode=offline", "wandb.upload_checkpoint=true")
+    assert "best.ckpt" in str(of_type(wandb_records(tmp_path)[0], "artifact"))
+
+
+def test_the_workspace_and_the_sweep_example_name_what_runs_log(tiny, tmp_path):
+    logged = train_here(tmp_path, *tiny).history.last_row()
+    workspace = comparison_workspace("team", "lit-ceq")
+    assert {panel.y[0] for panel in workspace.sections[1].panels} <= logged.keys()
+    assert "final/test_b/accuracy" in workspace._to_model().model_dump_json()
+    sweep = yaml.safe_load((ROOT / "slurm" / "wandb-sweep.yaml").read_text())
+    assert sweep["metric"]["name"] in logged
+    words = [
+        f"{key}={spec.get('min') or spec['values'][1]}" for key, spec in sweep["parameters"].items()
+    ]
+    assert load_config(sweep["command"][2], words).model.group == "hue4"
