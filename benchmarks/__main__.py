@@ -8,10 +8,10 @@ from typing import Literal
 import cyclopts
 import torch
 
-from benchmarks import commands, layers, models
+from benchmarks import commands, equivariance, layers, models
 from benchmarks.measure import DEVICE
 
-Section = Literal["models", "layers", "inference", "commands"]
+Section = Literal["models", "layers", "inference", "commands", "equivariance"]
 
 
 def main(*sections: Section, mnist: Path | None = None) -> None:
@@ -29,6 +29,7 @@ def main(*sections: Section, mnist: Path | None = None) -> None:
             "layers": layers.convolution_tables,
             "inference": layers.inference_tables,
             "commands": lambda: commands.tables(Path(scratch), mnist),
+            "equivariance": equivariance.tables,
         }
         for section in sections or tables:
             for table in tables[section]():

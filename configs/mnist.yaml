@@ -7,9 +7,9 @@ model:
   group: hue3
 optimizer:
   name: adamw
-  lr: 0.02
-  weight_decay: 0.05
-  label_smoothing: 0.1
+  lr: 0.04
+  weight_decay: 0.02
+  label_smoothing: 0.2
 trainer:
-  epochs: 3
+  epochs: 4
   monitor: accuracy

@@ -15,7 +15,9 @@ from lit_ceq.runs.launch import detect_launch
 from lit_ceq.runs.local import run_in_turn
 from lit_ceq.runs.plan import Plan, TableSpec
 from lit_ceq.runs.published import TableName, plan_table
+from lit_ceq.runs.schema import Config
 from lit_ceq.runs.slurm import Submitter
+from lit_ceq.runs.stopping import Stopped
 from lit_ceq.runs.sweep import plan_sweep
 from lit_ceq.runs.typed_yaml import to_yaml
 
@@ -40,10 +42,7 @@ def train(
     elif dry_run:
         print(to_yaml(settings), end="")
     else:
-        is_first = detect_launch(settings.trainer).rank == 0
-        training.train(settings)
-        if is_first and (results := run.results()):
-            print(scores_table(results["metrics"], results["subset"]).plain())
+        _train_here(settings)
 
 
 def sweep(
@@ -110,6 +109,18 @@ def table(spec: Path, /) -> None:
     say(f"Wrote {spec.with_suffix('.md')}, .tex and .csv")
     if comparison.missing:
         raise UserError(f"Some runs have not finished. See: lit-ceq status {spec.parent}")
+
+
+def _train_here(config: Config) -> None:
+    launch = detect_launch(config.trainer)
+    try:
+        results = training.train(config).results()
+    except Stopped:
+        if launch.launcher == "self" and launch.rank > 0:
+            return  # at another exit code, Lightning would kill rank 0 while it winds up
+        raise
+    if launch.rank == 0 and results:
+        print(scores_table(results["metrics"], results["subset"]).plain())
 
 
 def _carry_out(plan: Plan, slurm: Path | None, dry_run: bool, estimate: bool) -> None:

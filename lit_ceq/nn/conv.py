@@ -87,7 +87,7 @@ class GroupConv2d(nn.Module):
     def freeze(self) -> None:
         """Expand or transform the weight once and for all. The layer can no longer train."""
         self.requires_grad_(False)
-        self.frozen_filters = self._filters()
+        self.frozen_filters = _channels_last(self._filters().detach())
 
     def forward(self, features: Tensor) -> Tensor:
         device, dtype = features.device.type, self.weight.dtype

@@ -38,7 +38,10 @@ class Transforms:
         return shared_transforms, self._arguments
 
 
-shared_transforms = cache(Transforms)
+@cache
+def shared_transforms(factors: tuple[Factor, ...], compiled: bool) -> Transforms:
+    """Return the one instance for all layers of a group, so that its kernels build once."""
+    return Transforms(factors, compiled)
 
 
 def spread(transform: Transform, folded: Tensor) -> Tensor:

@@ -38,7 +38,8 @@ def status_table(paths: Sequence[Path]) -> TextTable:
     rows, errors = [], []
     for run in runs:
         try:
-            row, problem = _row(run, queue), run.last_error()
+            problem = run.last_error() or _slurm_error(run)
+            row = _row(run, queue, failed=problem is not None)
         except UserError as error:
             row, problem = [str(run.path), "damaged", "", "", "", ""], str(error)
         rows.append(row)
@@ -47,7 +48,17 @@ def status_table(paths: Sequence[Path]) -> TextTable:
     return TextTable(HEADER, rows, notes=errors)
 
 
-def _row(run: RunFolder, queue: Mapping[str, str]) -> list[str]:
+def _slurm_error(run: RunFolder) -> str | None:
+    """Find what ended a job that could leave no word, such as a lack of memory or a bad set-up."""
+    for folder in (run.path, run.path.parent):
+        log = folder / "slurm" / f"{run.job_id()}.log"
+        if log.exists() and not run.results_path.exists():
+            lines = log.read_text(errors="replace").strip().splitlines()
+            return f"{log} ends with: {lines[-1]}" if lines else None
+    return None
+
+
+def _row(run: RunFolder, queue: Mapping[str, str], failed: bool) -> list[str]:
     job, last, record = run.job_id() or "", run.history.last_row() or {}, run.record()
     if run.results() is not None:
         state = "finished"
@@ -56,7 +67,7 @@ def _row(run: RunFolder, queue: Mapping[str, str]) -> list[str]:
     elif job in queue:
         state = "queued"
     else:
-        state = "failed" if run.last_error() else "stopped"
+        state = "failed" if failed else "stopped"
     step, total = last.get("step", 0), record.get("total_steps")
     left = ""
     if state != "finished" and total and last:

@@ -9,6 +9,7 @@ from typing import Any
 
 from lit_ceq.errors import UserError, unknown
 from lit_ceq.names import parse_augmentation, parse_group
+from lit_ceq.runs.folder import RunFolder
 from lit_ceq.runs.identity import default_folder_name, settings
 from lit_ceq.runs.schema import Config
 from lit_ceq.runs.typed_yaml import build, parse_words, read_yaml
@@ -107,6 +108,8 @@ def _file_values(source: str) -> dict[str, Any]:
     if not path.is_file():
         raise unknown("preset or file", source, presets())
     values = read_yaml(path)
+    if (run := RunFolder(path.parent)).config_path == path and run.record_path.exists():
+        values["run_dir"] = str(run.path)  # the folder may have moved
     base = values.pop("preset", None)
     if base is not None and base not in presets():
         raise unknown("preset", base, presets())

@@ -29,7 +29,7 @@ def _run_passing_on_signals(command: list[str]) -> None:
 
         def pass_on(number: int, _frame: object) -> None:
             received.append(number)
-            process.send_signal(number)
+            process.terminate()  # a Ctrl-C reaches it too, and a second would skip its save
 
         with handling_stop_signals(pass_on):
             process.wait()

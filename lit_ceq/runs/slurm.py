@@ -42,7 +42,11 @@ class Submitter:
             self._record(config, job)
 
     def run_plan(self, plan: Plan) -> None:
-        """Submit the data's preparation, the runs as arrays, and the table, each after the last."""
+        """Submit the data's preparation, the runs as arrays, and the table, each after the last.
+
+        Each follows any ending. With afterok, a failure would leave the rest waiting forever;
+        this way the runs report what is wrong with the data, and the table what is missing.
+        """
         idle, awaited = self._idle(plan.unfinished())
         if not idle:
             return
@@ -62,8 +66,7 @@ class Submitter:
         for configs, folder in zip(arrays.values(), frozen, strict=True):
             options = self._options(name, "%A_%a") | {
                 "array": f"0-{len(configs) - 1}",
-                "dependency": f"afterok:{prepare}",
-                "kill-on-invalid-dep": "yes",
+                "dependency": f"afterany:{prepare}",
             }
             script = training_script(
                 self.profile, configs[0].trainer, folder / "{task}.yaml", options
@@ -71,7 +74,6 @@ class Submitter:
             awaited.append(array := self._submit(script))
             for task, config in enumerate(configs):
                 self._record(config, f"{array}_{task}")
-        # After any ending: afterok would wait forever for a failed run.
         dependency = "afterany:" + ":".join(dict.fromkeys(job.split("_")[0] for job in awaited))
         options = self._options(f"{name}-table", "%j") | {"dependency": dependency}
         self._submit(task_script(self.profile, ["table", str(plan.spec_path)], options))

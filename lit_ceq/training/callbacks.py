@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
+from signal import SIGINT
 from typing import Any
 
 import torch
@@ -106,7 +107,6 @@ class Checkpointing(StepCallback):
         self.run, self.every_seconds, self.signal = run, every_seconds, 0
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        # This replaces Lightning's SIGTERM handler, which exits without saving.
         self.while_training.enter_context(handling_stop_signals(self._note_signal))
         self._saved_at = time.monotonic()
         # Over gloo, so that agreeing does not wait for a GPU.
@@ -128,4 +128,6 @@ class Checkpointing(StepCallback):
             raise Stopped(signal)
 
     def _note_signal(self, number: int, _frame: object) -> None:
+        if number == self.signal == SIGINT:  # a second Ctrl-C does not wait for the step
+            raise Stopped(number)
         self.signal = number

@@ -18,7 +18,11 @@ def rescore(run: RunFolder, config: Config, path: Path | None, accelerator: str)
     """Score the labelled images at ``path``, or else the splits of ``config``'s data."""
     model, data = load(run.path), create_data(config.data, config.seed)
     assert model.input_size is not None
-    if path is None and config.data.source == "folder" and config.data != run.config().data:
+    if (
+        path is None
+        and config.data.source == "folder"
+        and config.data.root != run.config().data.root
+    ):
         path = Path(str(config.data.root))  # new data need have no train split
     if path is not None:
         splits, subset = read_labelled(path, model.classes, model.input_size, data.cache_dir), False

@@ -4,7 +4,7 @@ import os
 import secrets
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, Self
 
 from lit_ceq.progress import say
@@ -88,6 +88,7 @@ class WandbMirror:
                     return run
             except Exception as error:
                 say(f"W&B cannot be reached ({type(error).__name__}).")
+                _reset_client()
         run = self._init("offline")
         say(f"W&B is offline. To upload: wandb sync {shlex.quote(str(self.folder.path / 'wandb'))}")
         return run
@@ -134,6 +135,15 @@ class WandbMirror:
             # Only the type: the client's messages can quote a key.
             say(f"W&B failed ({type(error).__name__}). The run folder still gets everything.")
             self._run = None
+            _reset_client()
+
+
+def _reset_client() -> None:
+    """End the client's service. After a failure it still holds the run's id, or is dead."""
+    with suppress(Exception):
+        import wandb
+
+        wandb.teardown()
 
 
 def _tables(results: dict[str, Any]) -> dict[str, Any]:

@@ -72,7 +72,9 @@ def create_trainer(
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    # Each step, Lightning would wait for the GPU to ask about SIGTERM. Checkpointing asks.
+    # Checkpointing handles signals. Lightning's handler talks to other ranks from inside the
+    # handler and exits without saving, and its check waits for the GPU at every step.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
     return trainer
 
@@ -82,4 +84,5 @@ def _silence_advice() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", "Total length of .* is zero")  # only scoring is left
     warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning")  # Lightning's own use

@@ -56,7 +56,7 @@ def test_a_dry_run_of_a_table_prints_three_chained_jobs_and_writes_nothing(tmp_p
     printed = run_cli("reproduce", "table2", *words).stdout
     prepare, array, table = map(options_of, printed.split("#!/bin/bash")[1:])
     assert "gres" not in prepare
-    assert (array["array"], array["dependency"]) == ("0-5", "afterok:JOB")
+    assert (array["array"], array["dependency"]) == ("0-5", "afterany:JOB")
     assert table["dependency"] == "afterany:JOB"
     assert "hush" not in printed
     assert not (tmp_path / "out").exists()

@@ -135,3 +135,12 @@ def test_a_preempted_sweep_gives_the_same_table_and_six_wandb_runs(tiny, tmp_pat
     assert all(outcome(run.path) == outcome(calm / run.path.name) for run in runs)
     records = [r for run in runs for segment in wandb_records(run.path) for r in segment]
     assert len({r["run"]["run_id"] for r in records if r["type"] == "run"}) == 6
+
+
+def test_status_shows_a_failure_that_came_before_python(tiny, tmp_path, profile):
+    profile.write_text("setup: [no-such-module load cuda]")
+    run_cli("train", "mnist", *tiny, f"run_dir={tmp_path / 'run'}", "--slurm", profile)
+    wait_for_empty_queue()
+    status = run_cli("status", tmp_path / "run").stdout
+    assert " failed " in status
+    assert "no-such-module: command not found" in status

@@ -14,7 +14,7 @@ def split_of(labels, **groups):
 
 def test_scores_agree_with_scikit_learn():
     labels = torch.multinomial(torch.tensor([0.7, 0.2, 0.1]), 300, replacement=True)
-    logits = torch.randn(300, 3) + torch.eye(3)[labels]
+    logits = torch.randn(300, 3).double() + torch.eye(3)[labels]
     scores, guesses = score(logits, split_of(labels.tolist())), logits.argmax(1)
     expected = {
         "accuracy": reference.accuracy_score(labels, guesses),

@@ -10,6 +10,7 @@ from torch import nn
 
 import lit_ceq
 from lit_ceq.errors import UserError
+from lit_ceq.runs.config import load_config
 from lit_ceq.runs.folder import RunFolder
 from lit_ceq.runs.stopping import Stopped
 from lit_ceq.training import checkpoints, fit, hardware
@@ -143,6 +144,10 @@ def test_a_finished_run_says_so_even_after_it_and_its_data_moved(tiny, copied, t
     assert copied.last_checkpoint.stat().st_mtime_ns == before
 
 
+def test_a_moved_runs_config_names_the_folder_that_holds_it(copied):
+    assert load_config(copied.config_path).run_dir == str(copied.path)
+
+
 def test_a_longer_run_stretches_its_schedule_and_keeps_its_history(tiny, copied, capsys):
     rows, best = copied.history.rows(), copied.results()["selection"]["score"]
     train_here(copied.path, *tiny, "trainer.max_steps=20")
@@ -156,7 +161,7 @@ def test_a_longer_run_stretches_its_schedule_and_keeps_its_history(tiny, copied,
 def test_another_experiment_is_refused_and_nothing_is_lost(tiny, finished, copied, tmp_path):
     other_data = write_mnist(tmp_path, train_count=130)
     for change, message in [
-        ("optimizer.lr=0.5", "optimizer.lr: 0.02 -> 0.5"),
+        ("optimizer.lr=0.5", "optimizer.lr: 0.04 -> 0.5"),
         ("seed=3", "seed: 0 -> 3"),
         ("trainer.max_steps=6", "not shrink"),
         (f"data.root={other_data}", "other data"),

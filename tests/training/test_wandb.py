@@ -1,7 +1,9 @@
-"""The real W&B client: offline, and against a loopback server that never answers."""
+"""The real W&B client: offline, and against loopback servers that fail it."""
 
-import os
+import json
 import socket
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import psutil
 import pytest
@@ -14,7 +16,7 @@ from lit_ceq.runs.folder import RunFolder
 from lit_ceq.training import tracking
 from lit_ceq.training.module import ClassifierModule
 from tests.data.camelyon_files import write_official
-from tests.support import ROOT, run_cli, train_here, wandb_records
+from tests.support import ROOT, train_here, wandb_records
 
 KEY = "5ecre7" * 6 + "abcd"
 
@@ -94,6 +96,37 @@ def test_an_outage_at_the_start_falls_back_to_offline_and_the_key_stays_secret(
     assert not [p for p in run.path.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
 
 
+def test_an_outage_after_the_start_does_not_hold_up_the_end(tiny, tmp_path, monkeypatch, capsys):
+    class OnlyStartsRuns(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            if self.path != "/graphql" or (tmp_path / "checkpoints").exists():
+                return self.send_error(503)
+            project = {"name": "lit-ceq", "entity": {"name": "team"}}
+            answer = {"upsertBucket": {"bucket": {"id": "1", "name": "1", "project": project}}}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"data": answer}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), OnlyStartsRuns) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("WANDB_API_KEY", KEY)
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 3)
+        run = train_here(tmp_path, *tiny, "wandb.mode=auto")
+        server.shutdown()
+    output = capsys.readouterr().err
+    assert "W&B: http://127.0.0.1" in output
+    assert "W&B failed" in output
+    assert run.results()["steps"] == 12
+    assert not [p for p in run.path.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
+
+
 def test_a_dead_client_does_not_stop_training_and_the_next_start_sends_what_it_lost(
     tiny, tmp_path, monkeypatch
 ):
@@ -107,10 +140,7 @@ def test_a_dead_client_does_not_stop_training_and_the_next_start_sends_what_it_l
 
     monkeypatch.setattr(ClassifierModule, "training_step", killing_the_client)
     assert train_here(tmp_path, *tiny, "wandb.mode=offline").results()["steps"] == 12
-    words = [*tiny, "wandb.mode=offline", "trainer.max_steps=14", f"run_dir={tmp_path}"]
-    run_cli(
-        "train", "mnist", *words, env={k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"}
-    )
+    train_here(tmp_path, *tiny, "wandb.mode=offline", "trainer.max_steps=14")
     rows = RunFolder(tmp_path).history.rows()
     assert steps(wandb_records(tmp_path)[-1]) == [row["step"] for row in rows]
 
