@@ -64,7 +64,7 @@ def _folder_column(scratch: Path, count: int) -> dict[str, str]:
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(0, 256, (96, 96, 3), np.uint8)).save(path)
     data = [f"data.root={root}", f"data.cache_dir={scratch / 'cache'}"]
-    commands = {
+    commands: dict[str, list[object]] = {
         "prepare": ["prepare", "folder", *data],
         "train, 20 steps": ["train", "folder", *data, "trainer.max_steps=20", f"run_dir={folder}"],
         "evaluate": ["evaluate", folder, root],

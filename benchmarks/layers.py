@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from benchmarks.measure import DEVICE, Timing, timed
 from lit_ceq import create_model
 from lit_ceq.models import for_inference
+from lit_ceq.models.memory import keep_freed_memory
 from lit_ceq.nn import GroupConv2d, Lift
 from lit_ceq.nn.conv import Algorithm
 from lit_ceq.report.formats import TextTable
@@ -21,7 +22,7 @@ SECONDS = 0.2
 
 
 def convolution_tables() -> Iterator[TextTable]:
-    hardware.tune_process()
+    keep_freed_memory()
     rows = []
     for group in GROUPS:
         row, lift = [group], Lift(group)
@@ -38,7 +39,7 @@ def convolution_tables() -> Iterator[TextTable]:
 
 
 def inference_tables() -> Iterator[TextTable]:
-    hardware.tune_process()
+    keep_freed_memory()
     rows = []
     for name, group, size in [
         ("z2cnn", "hue3", 28),

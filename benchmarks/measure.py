@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from statistics import median
+from statistics import quantiles
 from typing import NamedTuple
 
 import torch
@@ -19,12 +19,13 @@ DEVICE = choose_device()
 class Timing(NamedTuple):
     first: float  # includes compiling and other one-time work
     median: float
-    spread: float  # half the range, relative to the median
+    spread: float  # half the interquartile range, relative to the median
 
     @classmethod
     def of(cls, seconds: Sequence[float]) -> "Timing":
-        steady = seconds[1:] or seconds
-        return cls(seconds[0], median(steady), (max(steady) - min(steady)) / 2 / median(steady))
+        steady = seconds[1:]
+        low, middle, high = quantiles(steady, n=4, method="inclusive")
+        return cls(seconds[0], middle, (high - low) / 2 / middle)
 
     def __str__(self) -> str:
         value = f"{self.median:.2f} s" if self.median >= 1 else f"{self.median * 1e3:.3g} ms"

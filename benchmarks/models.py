@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from benchmarks.measure import DEVICE, timed
 from benchmarks.step import Case, Result, measure
+from lit_ceq.models.memory import keep_freed_memory
 from lit_ceq.progress import say
 from lit_ceq.report.formats import TextTable
 from lit_ceq.training import hardware
@@ -85,7 +86,7 @@ def tables(scratch: Path) -> Iterator[TextTable]:
 
 def _peak_flops(float32: bool) -> float:
     """The better of a matrix product and the same product as a convolution: libraries differ."""
-    hardware.tune_process()
+    keep_freed_memory()
     mixed = not float32 and hardware.choose_precision(DEVICE) != "32-true"
     side = 8192 if DEVICE == "cuda" else 2048
     matrix = torch.randn(side, side, device=DEVICE, dtype=torch.bfloat16 if mixed else None)

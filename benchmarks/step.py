@@ -17,6 +17,7 @@ from benchmarks import baseline
 from benchmarks.measure import DEVICE, Timing, run, timed
 from lit_ceq.data.split import pixels_to_rgb
 from lit_ceq.models import Classifier, create_model
+from lit_ceq.models.memory import keep_freed_memory
 from lit_ceq.names import parse_group
 from lit_ceq.training import hardware
 
@@ -53,7 +54,8 @@ def measure(case: Case, env: Mapping[str, str] = {}) -> Result:
 
 def _main(case: Case) -> None:
     if case.side != "baseline":
-        hardware.tune_process()
+        keep_freed_memory()
+        torch.backends.cudnn.benchmark = True
     mixed = not case.float32 and hardware.choose_precision(DEVICE) != "32-true"
     model, forward = _baseline(case) if case.side == "baseline" else _batched(case)
     optimizer = torch.optim.Adam(model.parameters(), fused=case.side != "baseline")
@@ -73,7 +75,7 @@ def _main(case: Case) -> None:
     saved, flops = _count(lambda: backward(pixels[:2]))
     if case.side == "ours":
         forward = _compiled_if_it_pays(model, case) or forward
-    timing = timed(step, seconds=3)
+    timing = timed(step, seconds=6)
     peak = torch.cuda.max_memory_allocated() / 1e6 if DEVICE == "cuda" else None
     print(json.dumps([timing, peak, saved * case.batch / 2e6, flops * case.batch / 2]))
 
@@ -97,7 +99,7 @@ def _batched(case: Case) -> tuple[nn.Module, Forward]:
 
         model = timm.create_model(case.name, num_classes=2)
         model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     else:
         classes = 10 if case.name == "z2cnn" else 2
         size = (case.size, case.size)

@@ -16,7 +16,7 @@ from lit_ceq.cli import app
 from lit_ceq.data.folder import read_labelled
 from lit_ceq.errors import UserError
 from lit_ceq.training.evaluation import split_logits
-from tests.data.camelyon_files import write_official
+from tests.data.camelyon_files import small_metadata, write_official
 from tests.data.image_files import write_images
 from tests.support import LIT_CEQ, ROOT, run_cli, train_here
 
@@ -95,6 +95,14 @@ def test_evaluate_repeats_the_results_and_scores_new_data(run, photos, tmp_path)
         assert confusion == [[0] * 3, run.results()["metrics"]["test"]["confusion"][1], [0] * 3]
 
 
+def test_evaluate_knows_its_own_data_after_a_move_and_keeps_its_splits(run, photos, tmp_path):
+    moved, out = shutil.copytree(photos, tmp_path / "moved"), tmp_path / "scores.json"
+    lit_ceq("evaluate", run.path, f"data.root={moved}", "--out", out)
+    assert json.loads(out.read_text())["metrics"] == run.results()["metrics"]
+    with pytest.raises(UserError, match=r"but not data\.val_fraction"):
+        lit_ceq("evaluate", run.path, "data.val_fraction=0.5")
+
+
 def test_changed_images_are_not_passed_off_as_the_finished_run(photos, tmp_path):
     root = shutil.copytree(photos, tmp_path / "photos")
     words = [f"data.root={root}", *SMALL, f"run_dir={tmp_path / 'run'}"]
@@ -118,6 +126,9 @@ def test_make_reproduces_table_2_on_a_subset_and_then_skips_its_runs(tmp_path):
     assert "2 runs, 0 left" in again.stderr
     assert first.stdout == again.stdout
     assert "Sat-3, published recipe (subset)" in (out / "table2.md").read_text()
+    other = write_official(tmp_path / "more", small_metadata(8))
+    with pytest.raises(UserError, match="other data"):
+        lit_ceq("reproduce", "table2", f"data.root={other}", *arguments.split(), "--out", out)
     (sat3,) = out.glob("camelyon17/*sat3*")
     scores = json.loads((sat3 / "results.json").read_text())["metrics"]
     assert set(scores) == {"id_val", "val", "test"}

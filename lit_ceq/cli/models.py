@@ -15,6 +15,9 @@ from lit_ceq.runs.folder import RunFolder
 
 Accelerator = Literal["auto", "cpu", "cuda"]
 
+# Other keys could move training images into a scored split.
+EVALUATION_KEYS = ("data.root", "data.cache_dir", "data.hues.test_a", "data.hues.test_b")
+
 
 def evaluate(
     run: Path, /, *data: str, out: Path | None = None, accelerator: Accelerator = "auto"
@@ -34,8 +37,8 @@ def evaluate(
     paths = [Path(word) for word in data if word not in overrides]
     if len(paths) > 1:
         raise UserError(f"Give one folder or manifest, not {len(paths)}.")
-    if fixed := [word for word in overrides if not word.startswith("data.")]:
-        raise UserError(f"Only data settings apply to a trained model, not {fixed[0]}.")
+    if fixed := [word for word in overrides if word.partition("=")[0] not in EVALUATION_KEYS]:
+        raise UserError(f"evaluate takes {', '.join(EVALUATION_KEYS)}, but not {fixed[0]}.")
     config = load_config(folder.config_path, overrides)
     from lit_ceq.training.rescoring import rescore
 

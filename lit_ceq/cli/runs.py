@@ -1,5 +1,7 @@
 """Commands that make runs."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -35,7 +37,7 @@ def train(
     """
     settings = load_config(config, overrides)
     run = RunFolder.of(settings)
-    if slurm is not None and run.is_finished(settings):
+    if slurm is not None and training.is_finished(settings):
         say(f"{run.path} is finished.")
     elif slurm is not None:
         Submitter(Profile.read(slurm), run.path, dry_run).train(settings)
@@ -124,18 +126,24 @@ def _train_here(config: Config) -> None:
 
 
 def _carry_out(plan: Plan, slurm: Path | None, dry_run: bool, estimate: bool) -> None:
-    unfinished = plan.unfinished()
+    unfinished = [config for config in plan.configs if not training.is_finished(config)]
     say(f"{plan.table.title}: {len(plan.configs)} runs, {len(unfinished)} left, in {plan.folder}")
     for config in unfinished:
         say(f"  {RunFolder.of(config).path.relative_to(plan.folder)}")
     if unfinished and slurm is not None:
-        Submitter(Profile.read(slurm), plan.folder, dry_run).run_plan(plan)
+        Submitter(Profile.read(slurm), plan.folder, dry_run).run_plan(plan, unfinished)
     elif not dry_run:
         if unfinished and estimate:
-            from lit_ceq.training.estimate import estimate_seconds
-
-            seconds = round(sum(estimate_seconds(unfinished)))
+            # In a process of its own, so that this one holds no memory and no GPU.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                seconds = round(pool.submit(_estimate, unfinished).result())
             say(f"Estimated time, from steps measured here: {timedelta(seconds=seconds)}")
         plan.save_spec()
         run_in_turn(unfinished)
         table(plan.spec_path)
+
+
+def _estimate(configs: list[Config]) -> float:
+    from lit_ceq.training.estimate import estimate_seconds
+
+    return sum(estimate_seconds(configs))

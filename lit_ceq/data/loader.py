@@ -26,10 +26,10 @@ def batch_loader(split: Split, batches: Iterable[NDArray[np.int64]], workers: in
     )
 
 
-def scoring_loader(split: Split, batch_size: int, workers: int) -> DataLoader:
-    """This rank's share of a split, in order."""
+def scoring_loader(split: Split, batch_size: int) -> DataLoader:
+    """This rank's share of a split, in order. Such reads are too quick to need workers."""
     place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    return batch_loader(split, scoring_batches(len(split), batch_size, *place), workers)
+    return batch_loader(split, scoring_batches(len(split), batch_size, *place), workers=0)
 
 
 def _outlive_stop_signals(_worker: int) -> None:

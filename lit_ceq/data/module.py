@@ -74,4 +74,4 @@ class ImageDataModule(LightningDataModule, ABC):
         assert self.trainer is not None
         trainer = self.trainer
         size = self.config.batch_size // (trainer.world_size * trainer.accumulate_grad_batches)
-        return scoring_loader(self.corpus.splits["val"], size, self.config.workers)
+        return scoring_loader(self.corpus.splits["val"], size)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_ceq.errors import UserError, unknown
+from lit_ceq.models.memory import keep_freed_memory
 from lit_ceq.models.resnet import ResNet
 from lit_ceq.models.z2cnn import Z2CNN
 from lit_ceq.names import PUBLISHED_STEP, ColorSpace, ModelName, Stem
@@ -71,6 +72,7 @@ def create_model(
         classes = [str(index) for index in range(10 if num_classes is None else num_classes)]
     if num_classes not in (None, len(classes)) or not classes:
         raise UserError(f"num_classes={num_classes} does not fit the classes {list(classes)}.")
+    keep_freed_memory()
     symmetry = Group(group, space, step)
     sized = {} if width is None else {"width": width}
     backbone: nn.Module

@@ -120,10 +120,10 @@ class GroupConv2d(nn.Module):
         if self.transforms is not None:
             return FastGroupConv.apply(features, filters, self.transforms, geometry)
         # Dense: move the group beside the channels, convolve once, and move it back.
-        wide = pixels.unflatten(-1, (geometry.groups, -1)).movedim(0, -2).flatten(3)
+        wide = torch.cat(pixels.unflatten(-1, (geometry.groups, -1)).unbind(), -1).flatten(3)
         output = F.conv2d(wide.permute(0, 3, 1, 2), filters, None, *geometry).permute(0, 2, 3, 1)
-        pixels = output.unflatten(-1, (geometry.groups, order, -1)).movedim(-2, 0).flatten(4)
-        return pixels.flatten(0, 1).permute(0, 3, 1, 2)
+        elements = output.unflatten(-1, (geometry.groups, order, -1)).unbind(-2)
+        return torch.cat(elements).flatten(3).permute(0, 3, 1, 2)
 
     def extra_repr(self) -> str:
         algorithm = "dense" if self.transforms is None else "fast"

@@ -22,8 +22,7 @@ class Transform:
     def __init__(self, matrix: Tensor, compiled: bool) -> None:
         self.matrix = matrix
         self.terms = [[(i, x) for i, x in enumerate(row) if x] for row in matrix.tolist()]
-        self.unroll = sum(map(len, self.terms)) <= MAX_UNROLLED_TERMS
-        self.compiled = compiled and self.unroll
+        self.compiled = compiled and sum(map(len, self.terms)) <= MAX_UNROLLED_TERMS
         self._copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
     def __call__(self, parts: Tensor | Sequence[Tensor]) -> Tensor:

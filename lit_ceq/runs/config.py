@@ -10,7 +10,7 @@ from typing import Any
 from lit_ceq.errors import UserError, unknown
 from lit_ceq.names import parse_augmentation, parse_group
 from lit_ceq.runs.folder import RunFolder
-from lit_ceq.runs.identity import default_folder_name, settings
+from lit_ceq.runs.identity import PATH_KEYS, default_folder_name, settings
 from lit_ceq.runs.schema import Config
 from lit_ceq.runs.typed_yaml import build, parse_words, read_yaml
 
@@ -26,6 +26,7 @@ HUE_RANGE: Rule = (
 )
 HOSPITAL: Rule = ("from 0 to 4", lambda x: 0 <= x <= 4)
 RULES: dict[str, Rule] = {
+    **dict.fromkeys(PATH_KEYS, ("a path", bool)),
     "seed": ("from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32),
     "data.size": (f"from 1 to {MAX_IMAGE_SIDE}", lambda x: 1 <= x <= MAX_IMAGE_SIDE),
     "data.batch_size": ("2 or more, for batch norm", lambda x: x >= 2),
@@ -84,7 +85,7 @@ def check(config: Config) -> None:
     """Refuse values that have the right type but cannot work."""
     for key, value in settings(config).items():
         if key in RULES and value is not None and not RULES[key][1](value):
-            raise UserError(f"{key} must be {RULES[key][0]}, not {value}.")
+            raise UserError(f"{key} must be {RULES[key][0]}, not {value!r}.")
     parse_group(config.model.group)
     for entry in config.data.augment:
         parse_augmentation(str(entry))
@@ -96,6 +97,8 @@ def check(config: Config) -> None:
             f"accumulate = {parts} must divide it. "
             f"Try {data.batch_size + -data.batch_size % parts}."
         )
+    if data.val_hospital == data.test_hospital:
+        raise UserError(f"data.val_hospital and data.test_hospital are both {data.val_hospital}.")
     if data.source == "folder" and data.root is None:
         raise UserError("Say where the images are: data.root=FOLDER, or data.root=MANIFEST.csv.")
     if data.source.startswith("mnist") and data.size not in (None, 28):
@@ -111,7 +114,7 @@ def _file_values(source: str) -> dict[str, Any]:
     if (run := RunFolder(path.parent)).config_path == path and run.record_path.exists():
         values["run_dir"] = str(run.path)  # the folder may have moved
     base = values.pop("preset", None)
-    if base is not None and base not in presets():
+    if base is not None and base not in list(presets()):
         raise unknown("preset", base, presets())
     inherited = _file_values(base) if base else {}
     if "trainer.epochs" in values:

@@ -73,7 +73,14 @@ class RunFolder:
                 "Undo the change to resume it, or choose another run_dir."
             )
 
-    def is_finished(self, config: Config) -> bool:
+    def check_same_data(self, config: Config, fingerprint: str) -> None:
+        if self.record()["data"] != fingerprint:
+            raise UserError(
+                f"{self.path} was trained on other data than {config.data.root} now holds: "
+                "images, labels or splits differ. Choose another run_dir."
+            )
+
+    def has_completed(self, config: Config) -> bool:
         """Say whether this config has run to its end here. Refuse a different experiment."""
         self.check_same_experiment(config)
         if not self.has_progress():
@@ -84,6 +91,8 @@ class RunFolder:
     def begin(self, config: Config, **record: Any) -> None:
         """Mark the run as under way. Results go first: they are never seen with a new config."""
         self.results_path.unlink(missing_ok=True)
+        if self.config_path.exists() and differences(self.config(), config):
+            record["wandb"] = None  # an attempt that saved nothing keeps its W&B run to itself
         self.update_record(**record)
         write_text(self.config_path, to_yaml(config))
 

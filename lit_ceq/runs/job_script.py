@@ -42,6 +42,18 @@ class Profile:
                 raise UserError(f"{key} in {path} cannot be negative.")
         return profile
 
+    def warning_seconds(self) -> int:
+        """Return ``signal_seconds``, but leave a short job half of its time to train.
+
+        >>> [Profile(time=t).warning_seconds() for t in ("1", "1:30", "0:03:00", "0-1", None)]
+        [30, 45, 90, 120, 120]
+        """
+        short = re.fullmatch(r"(?:0+-)?0+:(\d+):(\d+)|(\d+)(?::(\d+))?", self.time or "")
+        if short is None:
+            return self.signal_seconds
+        seconds = 60 * int(short[1] or short[3]) + int(short[2] or short[4] or 0)
+        return min(self.signal_seconds, seconds // 2) if seconds else self.signal_seconds
+
 
 def training_script(
     profile: Profile, trainer: TrainerConfig, config_path: Path, options: Options
@@ -57,7 +69,7 @@ def training_script(
         "nodes": nodes,
         "ntasks-per-node": tasks,
         "gres": ":".join(filter(None, ["gpu", profile.gpu_type, str(tasks)])) if on_gpus else None,
-        "signal": f"B:USR1@{profile.signal_seconds}",
+        "signal": f"B:USR1@{profile.warning_seconds()}",
     }
     limit = [f"max_requeues={profile.max_requeues}"]
     return _fill(template, profile, {**resources, **options}, [str(config_path)], limit)

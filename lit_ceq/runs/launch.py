@@ -31,7 +31,9 @@ def detect_launch(config: TrainerConfig, env: Mapping[str, str] = os.environ) ->
         devices = int(env["LOCAL_WORLD_SIZE"])
         launch = Launch("torchrun", devices, int(env["WORLD_SIZE"]) // devices, int(env["RANK"]))
         return _matching(launch, config, "torchrun --nnodes={} --nproc-per-node={}")
-    if "SLURM_JOB_ID" in env and env.get("SLURM_JOB_NAME") not in INTERACTIVE_JOB_NAMES:
+    is_one_task = env.get("SLURM_STEP_NUM_TASKS", "1") == "1"
+    in_a_shell = is_one_task and env.get("SLURM_JOB_NAME") in INTERACTIVE_JOB_NAMES
+    if "SLURM_JOB_ID" in env and not in_a_shell:
         return _slurm_launch(config, env)
     devices, nodes = config.devices or 1, config.num_nodes or 1
     if nodes > 1:

@@ -4,6 +4,7 @@ import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from lit_ceq.errors import UserError
 from lit_ceq.files import read_json, write_json
 from lit_ceq.runs.folder import RunFolder
 from lit_ceq.runs.schema import Config
@@ -37,8 +38,11 @@ class TableSpec:
     @classmethod
     def read(cls, path: Path) -> "TableSpec":
         content = read_json(path)
-        published = [PublishedRow(**row) for row in content.pop("published")]
-        return cls(**content, published=published)
+        try:
+            published = [PublishedRow(**row) for row in content.pop("published")]
+            return cls(**content, published=published)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is not a sweep's summary.json or a table's JSON.") from error
 
 
 @dataclass
@@ -48,12 +52,11 @@ class Plan:
     configs: list[Config] = field(default_factory=list)
 
     def add(self, label: str, config: Config) -> None:
+        if any(config.run_dir == other.run_dir for other in self.configs):
+            return  # the same value in another spelling, such as 0.01 and 1e-2
         self.configs.append(config)
         relative = os.path.relpath(RunFolder.of(config).path, self.folder)
         self.table.rows.setdefault(label, []).append(relative)
-
-    def unfinished(self) -> list[Config]:
-        return [config for config in self.configs if not RunFolder.of(config).is_finished(config)]
 
     @property
     def spec_path(self) -> Path:

@@ -41,13 +41,13 @@ class Submitter:
             job = self._submit(training_script(self.profile, config.trainer, frozen, options))
             self._record(config, job)
 
-    def run_plan(self, plan: Plan) -> None:
+    def run_plan(self, plan: Plan, unfinished: Sequence[Config]) -> None:
         """Submit the data's preparation, the runs as arrays, and the table, each after the last.
 
         Each follows any ending. With afterok, a failure would leave the rest waiting forever;
         this way the runs report what is wrong with the data, and the table what is missing.
         """
-        idle, awaited = self._idle(plan.unfinished())
+        idle, awaited = self._idle(unfinished)
         if not idle:
             return
         if not self.dry_run:

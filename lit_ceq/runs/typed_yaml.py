@@ -63,6 +63,8 @@ def build(schema: type[T], values: Mapping[str, Any]) -> T:
                 raise unknown(key, value, get_args(kind))
         if get_origin(kind) is list and not isinstance(value, list):
             value = [] if value is None else [value]
+        if get_origin(kind) is list and any(isinstance(item, dict) for item in value):
+            raise UserError(f"An entry of {key} holds ': '. Put it in quotes, or drop the space.")
         with _blaming(key):
             OmegaConf.update(config, key, value, merge=False)
     with _blaming("the config"):
@@ -86,7 +88,7 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def key_types(schema: type) -> dict[str, Any]:
+def key_types(schema: Any) -> dict[str, Any]:
     hints = get_type_hints(schema).items()
     return flatten({key: key_types(kind) if is_dataclass(kind) else kind for key, kind in hints})
 

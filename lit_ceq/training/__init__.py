@@ -1,7 +1,10 @@
 """Training and evaluation with Lightning. ``train`` is the way in from Python."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import replace
+
+from platformdirs import user_cache_path
 
 from lit_ceq.files import write_text
 from lit_ceq.progress import say
@@ -10,7 +13,10 @@ from lit_ceq.runs.folder import RunFolder
 from lit_ceq.runs.launch import detect_launch, slurm_job_id
 from lit_ceq.runs.schema import Config
 
-__all__ = ["train"]
+__all__ = ["is_finished", "train"]
+
+# Where later runs and other nodes find compiled code. Once torch's compiler loads, it is too late.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(user_cache_path("lit-ceq") / "compiled"))
 
 
 def train(config: Config) -> RunFolder:
@@ -18,9 +24,7 @@ def train(config: Config) -> RunFolder:
     run, launch = RunFolder.of(config), detect_launch(config.trainer)
     launched = replace(config.trainer, devices=launch.devices, num_nodes=launch.nodes)
     check(replace(config, trainer=launched))
-    # Users' folders change under the same path, so only reading them tells.
-    is_known_data = config.data.source != "folder"
-    if run.is_finished(config) and is_known_data and run.config().data.root == config.data.root:
+    if is_finished(config):
         if launch.rank == 0:
             say(f"{run.path} is finished.")
         return run
@@ -32,3 +36,16 @@ def train(config: Config) -> RunFolder:
 
         fit(config, run, launch)
     return run
+
+
+def is_finished(config: Config) -> bool:
+    """Say whether the run is complete. Refuse a folder with another experiment, or other data."""
+    run = RunFolder.of(config)
+    if not run.has_completed(config):
+        return False
+    # Users' folders change under the same path, so only reading them tells.
+    if config.data.source == "folder" or config.data.root != run.config().data.root:
+        from lit_ceq.data.sources import create_data
+
+        run.check_same_data(config, create_data(config.data, config.seed).corpus.fingerprint)
+    return True

@@ -21,7 +21,6 @@ SCORING_COST = 0.4  # of an image, against training on it
 
 def estimate_seconds(configs: Sequence[Config]) -> list[float]:
     """Estimate what is left of each run, uncompiled. Seeds share one measurement."""
-    hardware.tune_process()
     totals: dict[str, tuple[float, int]] = {}
     estimates = []
     for config in configs:
@@ -30,7 +29,6 @@ def estimate_seconds(configs: Sequence[Config]) -> list[float]:
         seconds, steps = totals[name]
         done = (RunFolder.of(config).history.last_row() or {}).get("step", 0)
         estimates.append(seconds * max(1 - done / steps, 0))
-    hardware.release_memory()
     return estimates
 
 

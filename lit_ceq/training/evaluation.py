@@ -15,12 +15,12 @@ from lit_ceq.training.predictor import predictor, scoring_batch_size
 
 
 def split_logits(
-    model: Classifier, splits: Mapping[str, Split], device: torch.device, workers: int = 0
+    model: Classifier, splits: Mapping[str, Split], device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield each split's name and logits. Under DDP, the ranks share the work."""
     predict, batch_size = predictor(model, device), scoring_batch_size(model, device)
     for name, split in splits.items():
-        loader = scoring_loader(split, batch_size, workers)
+        loader = scoring_loader(split, batch_size)
         quiet = dist.is_initialized() and dist.get_rank() > 0
         batches: Iterable = loader if quiet else track(loader, f"scoring {name}", len(loader))
         outputs = [(batch["positions"], predict(to_rgb(batch))) for batch in batches]

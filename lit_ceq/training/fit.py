@@ -35,14 +35,21 @@ def fit(config: Config, run: RunFolder, launch: Launch) -> None:
     data = create_data(config.data, config.seed)
     total_steps = count_steps(config, data)
     record = run.record() if run.has_progress() else {}
-    _check_continues(record, config, data, total_steps, run)
+    if record:
+        run.check_same_data(config, data.corpus.fingerprint)
+        if total_steps < record["total_steps"]:
+            raise UserError(
+                f"{run.path} is a run of {record['total_steps']} steps. It can grow, but not "
+                f"shrink to {total_steps}. Choose another run_dir."
+            )
     if run.results_path.exists() and total_steps == record["total_steps"]:
         if launch.rank == 0:
             say(f"{run.path} is finished.")
         return
 
-    hardware.tune_process()
     device = hardware.choose_device(config.trainer.accelerator)
+    if device == "cuda":  # or every rank would open a context on the first GPU
+        torch.cuda.set_device(launch.rank % launch.devices)
     module = build_module(config, data, launch, device)
     choices = choose(config, record, module.model, device, total_steps, launch.world_size)
     if choices["compile"]:
@@ -123,22 +130,9 @@ def choose(
     wanted = record.get("compile") if config.trainer.compile == "auto" else config.trainer.compile
     if wanted is None:
         wanted = hardware.compiling_pays(model, device, steps, config.data.batch_size // world_size)
+    if device == "cuda" and config.trainer.sync_batchnorm:
+        wanted = False  # nn.SyncBatchNorm cannot be traced
     return {"precision": precision, "compile": bool(wanted) and hardware.can_compile(device)}
-
-
-def _check_continues(
-    record: dict[str, Any], config: Config, data: ImageDataModule, total_steps: int, run: RunFolder
-) -> None:
-    if record and record["data"] != data.corpus.fingerprint:
-        raise UserError(
-            f"{run.path} was trained on other data than {config.data.root} now holds: images, "
-            "labels or splits differ. Choose another run_dir."
-        )
-    if record and total_steps < record["total_steps"]:
-        raise UserError(
-            f"{run.path} is a run of {record['total_steps']} steps. It can grow, but not shrink "
-            f"to {total_steps}. Choose another run_dir."
-        )
 
 
 def _begin(
@@ -192,7 +186,7 @@ def _score_best(
     splits = data.corpus.scored_splits
     metrics = {}
     device = trainer.strategy.root_device
-    for name, logits in split_logits(model, splits, device, config.data.workers):
+    for name, logits in split_logits(model, splits, device):
         metrics[name] = score(logits, splits[name])
         if trainer.is_global_zero:
             data.write_predictions(run.path / "predictions", name, logits.softmax(1))

@@ -1,11 +1,9 @@
-"""Choosing the device, the precision and compilation, and tuning the process for them."""
+"""Choosing the device, the precision and compilation."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Callable
+from pathlib import Path
 
-import platformdirs
 import torch
 from torch import Tensor
 
@@ -19,13 +17,19 @@ from lit_ceq.progress import say
 CPU_COMPILE_THRESHOLD = 135e9
 GPU_COMPILE_STEPS = 10_000
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-
 
 def choose_device(accelerator: str = "auto") -> str:
-    if accelerator == "cuda" and not torch.cuda.is_available():
-        raise UserError("trainer.accelerator=cuda, but PyTorch sees no GPU.")
-    return "cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu"
+    if accelerator == "cpu":
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    was_given_one = "SLURM_STEP_GPUS" in os.environ and Path("/dev/nvidiactl").exists()
+    if accelerator == "cuda" or was_given_one:
+        raise UserError(
+            "This run should have a GPU, but PyTorch sees none. Check the driver and PyTorch's "
+            "build, or set trainer.accelerator=cpu."
+        )
+    return "cpu"
 
 
 def choose_precision(device: str) -> str:
@@ -45,9 +49,7 @@ def compiling_pays(model: Classifier, device: str, steps: int, images_per_step: 
 
 
 def can_compile(device: str) -> bool:
-    """Try the compiler, and keep its output where later runs and other nodes find it."""
-    cache = platformdirs.user_cache_path("lit-ceq") / "compiled"
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
+    """Try it: a compiler or Python's headers may be missing."""
     try:
         torch.compile(lambda x: x + 1, fullgraph=True)(torch.ones(2, device=device))
     except RuntimeError as error:
@@ -67,27 +69,6 @@ def compiled(model: Classifier, device: str) -> Callable[[Tensor], Tensor]:
         if isinstance(layer, GroupConv2d):
             layer.compile_transforms()
     return model.forward
-
-
-def tune_process() -> None:
-    """Keep freed memory for the next step, and let cuDNN pick its algorithms.
-
-    By default glibc returns every large buffer to the system, and page faults on fresh ones
-    take up to half of a training step.
-    """
-    torch.backends.cudnn.benchmark = True
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, -1)
-
-
-def release_memory() -> None:
-    """Hand back what ``tune_process`` made this process keep."""
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 @torch.no_grad()

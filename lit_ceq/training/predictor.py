@@ -13,7 +13,6 @@ PIXELS_PER_BATCH = {"cpu": 1 << 18, "cuda": 1 << 21}
 
 
 def scoring_device(accelerator: str) -> torch.device:
-    hardware.tune_process()
     return torch.device(hardware.choose_device(accelerator))
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_ceq.data.folder import read_labelled
+from lit_ceq.data.module import ImageDataModule
 from lit_ceq.data.sources import create_data
 from lit_ceq.errors import UserError
 from lit_ceq.models import load
@@ -18,21 +19,25 @@ def rescore(run: RunFolder, config: Config, path: Path | None, accelerator: str)
     """Score the labelled images at ``path``, or else the splits of ``config``'s data."""
     model, data = load(run.path), create_data(config.data, config.seed)
     assert model.input_size is not None
-    if (
-        path is None
-        and config.data.source == "folder"
-        and config.data.root != run.config().data.root
-    ):
-        path = Path(str(config.data.root))  # new data need have no train split
-    if path is not None:
-        splits, subset = read_labelled(path, model.classes, model.input_size, data.cache_dir), False
-    elif config.data.source == "folder" and data.corpus.fingerprint != run.record()["data"]:
-        raise UserError(
-            f"{config.data.root} has changed since training, so held-out images may have been "
-            f"trained on. To score it as new data: lit-ceq evaluate {run.path} {config.data.root}"
-        )
-    else:
+    if path is None and config.data.source == "folder" and not _is_training_data(run, data):
+        if config.data.root == run.config().data.root:
+            raise UserError(
+                f"{config.data.root} is gone or has changed since training, so its held-out "
+                "images are not known. Give the new place as data.root=FOLDER, or score a folder "
+                f"as new data: lit-ceq evaluate {run.path} FOLDER"
+            )
+        path = Path(str(config.data.root))
+    if path is None:
         splits, subset = data.corpus.scored_splits, data.corpus.subset
-    logits = split_logits(model, splits, scoring_device(accelerator), config.data.workers)
+    else:
+        splits, subset = read_labelled(path, model.classes, model.input_size, data.cache_dir), False
+    logits = split_logits(model, splits, scoring_device(accelerator))
     metrics = {name: score(values, splits[name]) for name, values in logits}
     return {"format": FORMAT, "classes": model.classes, "subset": subset, "metrics": metrics}
+
+
+def _is_training_data(run: RunFolder, data: ImageDataModule) -> bool:
+    try:
+        return data.corpus.fingerprint == run.record()["data"]
+    except UserError:  # such as new data that has no train split
+        return False

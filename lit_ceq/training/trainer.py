@@ -63,6 +63,7 @@ def create_trainer(
         max_steps=total_steps,
         accumulate_grad_batches=config.accumulate,
         sync_batchnorm=config.sync_batchnorm and device == "cuda",
+        benchmark=True,  # every training batch has the same shape
         callbacks=callbacks,
         default_root_dir=run.path,
         use_distributed_sampler=False,

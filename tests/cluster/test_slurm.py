@@ -115,6 +115,18 @@ def test_requeues_are_bounded(tmp_path):
     assert (log.count("Requeueing job"), log.count("limit of 1 restarts")) == (1, 1)
 
 
+def test_a_job_that_cannot_stop_before_its_limit_is_requeued_all_the_same(tmp_path):
+    slow = 'trap "" USR1; echo start >> starts; [ -n "$SLURM_RESTART_COUNT" ] || sleep 100'
+    wrapped = f"exec {sys.executable} -m lit_ceq requeue -- srun sh -c '{slow}'"
+    command = ["sbatch", "--parsable", "--requeue", f"--wrap={wrapped}"]
+    job = subprocess.check_output(command, cwd=tmp_path, text=True).strip()
+    wait_until((tmp_path / "starts").exists)
+    for name in ("USR1", "TERM"):  # the warning, and then the limit
+        subprocess.run(["scancel", "--batch", f"--signal={name}", job], check=True)
+    wait_for_empty_queue(60)
+    assert (tmp_path / "starts").read_text() == "start\n" * 2
+
+
 @pytest.mark.skipif("STOP_POINTS" not in os.environ, reason="runs in `make test-resume`")
 def test_a_preempted_sweep_gives_the_same_table_and_six_wandb_runs(tiny, tmp_path, profile):
     grid = ["trainer.max_steps=150", "trainer.val_every_n_steps=60", "seed=0,1,2"]

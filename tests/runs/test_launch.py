@@ -20,6 +20,7 @@ TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "
         ({}, None, Launch("self", 1, 1, 0)),
         ({"LOCAL_RANK": "1"}, 2, Launch("self", 2, 1, 1)),
         (STEP, None, Launch("srun", 2, 2, 3)),
+        (STEP | {"SLURM_JOB_NAME": "interactive"}, None, Launch("srun", 2, 2, 3)),
         (STEP | TORCHRUN, 2, Launch("torchrun", 2, 1, 1)),
         (BATCH | {"SLURM_JOB_NAME": "interactive"}, 4, Launch("self", 4, 1, 0)),
     ],

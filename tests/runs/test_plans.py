@@ -40,6 +40,10 @@ def test_a_wider_sweep_reuses_the_folders_of_a_narrower_one():
     assert narrow < wide
 
 
+def test_two_spellings_of_a_value_are_one_run():
+    assert len(plan_sweep("mnist", ["optimizer.lr=0.01,1e-2"]).configs) == 1
+
+
 def test_a_huge_grid_is_refused():
     hundred = ",".join(map(str, range(2, 102)))
     with pytest.raises(UserError, match="10,000 runs"):

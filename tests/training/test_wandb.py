@@ -10,6 +10,7 @@ import pytest
 import wandb
 import yaml
 
+from lit_ceq.errors import UserError
 from lit_ceq.report.workspace import comparison_workspace
 from lit_ceq.runs.config import load_config
 from lit_ceq.runs.folder import RunFolder
@@ -143,6 +144,13 @@ def test_a_dead_client_does_not_stop_training_and_the_next_start_sends_what_it_l
     train_here(tmp_path, *tiny, "wandb.mode=offline", "trainer.max_steps=14")
     rows = RunFolder(tmp_path).history.rows()
     assert steps(wandb_records(tmp_path)[-1]) == [row["step"] for row in rows]
+
+
+def test_a_new_attempt_after_an_early_failure_is_a_new_run(tiny, tmp_path):
+    with pytest.raises(UserError, match="lower optimizer"):
+        train_here(tmp_path, *tiny, "wandb.mode=offline", "optimizer.lr=1e30")
+    failed = RunFolder(tmp_path).record()["wandb"]["id"]
+    assert train_here(tmp_path, *tiny, "wandb.mode=offline").record()["wandb"]["id"] != failed
 
 
 def test_the_checkpoint_is_uploaded_on_request(tiny, tmp_path):
