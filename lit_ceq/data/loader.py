@@ -1,6 +1,9 @@
 """DataLoaders that fetch whole batches."""
 
+import os
 import signal
+import sys
+import threading
 from collections.abc import Iterable
 
 import numpy as np
@@ -33,6 +36,16 @@ def scoring_loader(split: Split, batch_size: int) -> DataLoader:
 
 
 def _outlive_stop_signals(_worker: int) -> None:
-    # Slurm signals every process of a job. A dead worker would fail the run before it saves.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    """Slurm signals every process of a job, and a dead worker would fail the run before it saves.
+
+    The parent's own SIGTERM must still end a worker, or the parent would wait for it at exit.
+    """
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(target=_exit_when_the_parent_says, daemon=True).start()
+
+
+def _exit_when_the_parent_says() -> None:
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
+        pass
+    os._exit(0)

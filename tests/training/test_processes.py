@@ -144,3 +144,23 @@ def test_ranks_take_the_same_steps_as_one_process_and_count_each_sample_once(tin
 
     train_here(tmp_path / "3", *words, "trainer.max_steps=4")
     assert [(s["step"], s["ranks"]) for s in runs[2].record()["starts"]] == [(0, 3), (2, 1)]
+
+
+def test_workers_outlive_a_jobs_signals_but_not_their_parent():
+    script = """
+import multiprocessing, subprocess, numpy as np
+from lit_ceq.data.loader import batch_loader
+from lit_ceq.data.split import Split
+split = Split(np.zeros((9, 1, 1, 3), np.uint8), np.arange(9), np.arange(9))
+batches = iter(batch_loader(split, np.arange(9).reshape(9, 1), workers=1))
+next(batches)
+(worker,) = multiprocessing.active_children()
+for name in ("TERM", "INT", "USR1"):
+    subprocess.run(f"kill -s {name} {worker.pid}", shell=True, check=True)
+print([int(next(batches)["labels"]) for _ in range(6)])
+worker.terminate()
+worker.join(20)
+print(worker.exitcode)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
+    assert output.splitlines() == ["[1, 2, 3, 4, 5, 6]", "0"]
