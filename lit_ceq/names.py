@@ -52,7 +52,8 @@ def _parse_factor(part: str) -> FactorName:
     order = int(digits[0]) if digits else 3
     choices = [f"{kind}{order}" for kind in FACTOR_KINDS]
     if part not in choices:
-        error = unknown("group factor", part, [*choices, "none"])
+        valid = [f"{kind}{order if kind == 'hue' else order | 1}" for kind in FACTOR_KINDS]
+        error = unknown("group factor", part, [*valid, "none"])
         raise UserError(f"{error} Join factors with '-', as in hue4-sat3.")
     kind = FACTOR_KINDS[choices.index(part)]
     if kind != "hue" and order % 2 == 0:

@@ -142,6 +142,21 @@ def test_without_data_table_2_says_how_to_get_it(tmp_path):
         lit_ceq("reproduce", "table2", "--out", tmp_path)
 
 
+@pytest.mark.parametrize("command", ["train", "sweep"])
+def test_a_mistyped_folder_is_refused_before_anything_is_created(command, tmp_path, capsys):
+    words = [command, "folder", f"data.root={tmp_path / 'nope'}", f"run_dir={tmp_path / 'run'}"]
+    with pytest.raises(UserError, match="nope does not exist"):
+        lit_ceq(*words)
+    lit_ceq(*words, "--dry-run")
+    assert "Warning: data.root" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_several_values_point_to_sweep():
+    with pytest.raises(UserError, match="use lit-ceq sweep"):
+        lit_ceq("train", "mnist", "seed=0,1")
+
+
 def test_prepare_counts_the_splits(tmp_path, capsys):
     lit_ceq("prepare", "camelyon17", f"data.root={write_official(tmp_path)}")
     assert "train 18" in capsys.readouterr().out

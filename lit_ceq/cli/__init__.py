@@ -29,6 +29,8 @@ def main() -> None:
     try:
         with handling_stop_signals(stop_now):
             app()
+    except BrokenPipeError:  # as under `| head`
+        sys.exit(1)
     except (UserError, OSError) as error:
         sys.exit(f"Error: {error}")
     except Stopped as stop:

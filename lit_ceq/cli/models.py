@@ -14,13 +14,14 @@ from lit_ceq.runs.config import load_config
 from lit_ceq.runs.folder import RunFolder
 
 Accelerator = Literal["auto", "cpu", "cuda"]
+OutputFile = Annotated[Path, Parameter(validator=validators.Path(dir_okay=False))]
 
 # Other keys could move training images into a scored split.
 EVALUATION_KEYS = ("data.root", "data.cache_dir", "data.hues.test_a", "data.hues.test_b")
 
 
 def evaluate(
-    run: Path, /, *data: str, out: Path | None = None, accelerator: Accelerator = "auto"
+    run: Path, /, *data: str, out: OutputFile | None = None, accelerator: Accelerator = "auto"
 ) -> None:
     """Score a run's best model on its own splits, or on new labelled images.
 
@@ -53,7 +54,7 @@ def predict(
     path: Path,
     /,
     *,
-    out: Path = Path("predictions.csv"),
+    out: OutputFile,
     batch_size: Annotated[int | None, Parameter(validator=validators.Number(gt=0))] = None,
     accelerator: Accelerator = "auto",
 ) -> None:

@@ -1,6 +1,7 @@
 """Commands that make runs."""
 
 import multiprocessing
+import re
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -35,8 +36,15 @@ def train(
         slurm: Submit to Slurm with this cluster profile.
         dry_run: Print the config, or the job script, and do nothing.
     """
-    settings = load_config(config, overrides)
+    try:
+        settings = load_config(config, overrides)
+    except UserError as error:
+        if any(re.fullmatch(r"[\w.]+=[^\[]*,.*", word) for word in overrides):
+            raise UserError(f"{error}\nFor several values of a key, use lit-ceq sweep.") from error
+        raise
     run = RunFolder.of(settings)
+    if not run.has_completed(settings):
+        _look_for_data([settings], needed_now=slurm is None and not dry_run)
     if slurm is not None and training.is_finished(settings):
         say(f"{run.path} is finished.")
     elif slurm is not None:
@@ -103,14 +111,26 @@ def table(spec: Path, /) -> None:
     """Write a sweep's table from the runs that have finished.
 
     Args:
-        spec: The sweep's summary.json, or table1.json or table2.json.
+        spec: The sweep's folder, or its summary.json, table1.json or table2.json.
     """
+    if spec.is_dir():
+        spec = min(spec.glob("table?.json"), default=spec / "summary.json")
     comparison = Comparison(TableSpec.read(spec), spec.parent)
     comparison.write()
     print(comparison.table().plain())
     say(f"Wrote {spec.with_suffix('.md')}, .tex and .csv")
     if comparison.missing:
         raise UserError(f"Some runs have not finished. See: lit-ceq status {spec.parent}")
+
+
+def _look_for_data(configs: list[Config], needed_now: bool) -> None:
+    """Catch a mistyped path before anything is created. A job may see paths that we cannot."""
+    for root, source in {(config.data.root, config.data.source) for config in configs}:
+        if root is not None and not Path(root).exists():
+            if not needed_now:
+                say(f"Warning: data.root={root} does not exist on this machine.")
+            elif source != "camelyon17":  # whose reader also says how to get the data
+                raise UserError(f"data.root={root} does not exist.")
 
 
 def _train_here(config: Config) -> None:
@@ -127,6 +147,7 @@ def _train_here(config: Config) -> None:
 
 def _carry_out(plan: Plan, slurm: Path | None, dry_run: bool, estimate: bool) -> None:
     unfinished = [config for config in plan.configs if not training.is_finished(config)]
+    _look_for_data(unfinished, needed_now=slurm is None and not dry_run)
     say(f"{plan.table.title}: {len(plan.configs)} runs, {len(unfinished)} left, in {plan.folder}")
     for config in unfinished:
         say(f"  {RunFolder.of(config).path.relative_to(plan.folder)}")

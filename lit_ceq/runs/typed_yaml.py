@@ -37,7 +37,7 @@ def parse_words(schema: type, words: Sequence[str]) -> dict[str, Any]:
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:
-            raise UserError(f"Expected key=value, got {word!r}.")
+            raise UserError(f"Expected key=value, such as data.root=FOLDER, but got {word!r}.")
         kind = _key_type(known, key)
         if kind in (str, str | None) and text != "null":
             values[key] = text

@@ -81,6 +81,7 @@ def test_lifting_stays_in_float32_under_autocast():
     ("name", "message"),
     [
         ("heu3", "Did you mean 'hue3'"),
+        ("heu4", "Choices: hue4, sat5, lum5"),
         ("hue", "Did you mean 'hue3'"),
         ("hue0", "Unknown group factor"),
         ("hue4xsat3", "Join factors"),

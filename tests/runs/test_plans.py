@@ -57,7 +57,7 @@ def test_the_table_gives_seeds_subsets_changes_and_missing_runs(tmp_path):
         finish(config, accuracy, subset=config.model.group == "sat3")
     plan.save_spec()
 
-    done = run_cli("table", plan.spec_path, expect=1)
+    done = run_cli("table", tmp_path, expect=1)
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert "Sat-3, paper – – 83.92 ± 2.68 23,288,117 –" in lines
     assert "ResNet-50, published recipe – – 60.00 ± 10.00 1,234 3" in lines
