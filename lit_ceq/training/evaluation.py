@@ -10,7 +10,7 @@ from lit_ceq.data.loader import scoring_loader
 from lit_ceq.data.split import Split, to_rgb
 from lit_ceq.models import Classifier
 from lit_ceq.progress import track
-from lit_ceq.training.metrics import collect
+from lit_ceq.training.metrics import LogitTable
 from lit_ceq.training.predictor import predictor, scoring_batch_size
 
 
@@ -23,5 +23,7 @@ def split_logits(
         loader = scoring_loader(split, batch_size)
         quiet = dist.is_initialized() and dist.get_rank() > 0
         batches: Iterable = loader if quiet else track(loader, f"scoring {name}", len(loader))
-        outputs = [(batch["positions"], predict(to_rgb(batch))) for batch in batches]
-        yield name, collect(outputs, len(split))
+        table = LogitTable(len(split), len(model.classes), device)
+        for batch in batches:
+            table.add(batch["positions"], predict(to_rgb(batch)))
+        yield name, table.collect()

@@ -1,6 +1,5 @@
 """Scores of a split, from its logits."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,16 +21,28 @@ Scores = dict[str, Any]
 HEADLINE = ("accuracy", "balanced_accuracy", "auroc", "calibration_error", "loss")
 
 
-def collect(batches: Sequence[tuple[Tensor, Tensor]], count: int) -> Tensor:
-    """Join every rank's (positions, logits) into (count, classes). A repeat counts once."""
-    shares = [tuple(torch.cat(column).cpu() for column in zip(*batches, strict=True))]
-    if dist.is_initialized():
-        own, shares = shares[0], shares * dist.get_world_size()
-        dist.all_gather_object(shares, own)
-    table = torch.full((count, shares[0][1].shape[1]), torch.nan)
-    for positions, logits in reversed(shares):  # repeats come last, so the original wins
-        table[positions] = logits.float()
-    return table
+class LogitTable:
+    """A split's logits in sample order, filled batch by batch on any number of ranks.
+
+    It is allocated once. Keeping each batch's small tensor would pin the large freed buffers
+    around it, and memory would grow with the split.
+    """
+
+    def __init__(self, count: int, classes: int, device: torch.device) -> None:
+        self.logits = torch.zeros(count, classes, device=device)
+        self.copies = torch.zeros(count, 1, device=device)
+
+    def add(self, positions: Tensor, logits: Tensor) -> None:
+        positions = positions.to(logits.device)
+        self.logits.index_copy_(0, positions, logits.float())
+        self.copies.index_fill_(0, positions, 1)
+
+    def collect(self) -> Tensor:
+        """Join the ranks' parts, on the CPU. A sample that several ranks scored counts once."""
+        if dist.is_initialized():
+            dist.all_reduce(self.logits)
+            dist.all_reduce(self.copies)
+        return (self.logits / self.copies).cpu()
 
 
 def score(logits: Tensor, split: Split) -> Scores:

@@ -17,7 +17,7 @@ from lit_ceq.errors import UserError
 from lit_ceq.models import Classifier
 from lit_ceq.models.checkpoint import FORMAT
 from lit_ceq.runs.schema import Config
-from lit_ceq.training.metrics import Scores, collect, score
+from lit_ceq.training.metrics import LogitTable, Scores, score
 from lit_ceq.training.optimizer import create_optimizer, learning_rate
 
 
@@ -35,7 +35,6 @@ class ClassifierModule(LightningModule):
         self.val_scores: Scores = {}
         self.best: dict[str, float] | None = None
         self._losses: list[Tensor] = []
-        self._val_batches: list[tuple[Tensor, Tensor]] = []
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
@@ -81,17 +80,17 @@ class ClassifierModule(LightningModule):
         self.trainer.val_check_batch = 1 if due else math.inf
 
     def on_validation_start(self) -> None:
+        self._val_logits = LogitTable(len(self.val), len(self.model.classes), self.device)
         if dist.is_initialized():  # score the statistics that rank 0 saves
             for buffer in self.model.buffers():
                 dist.broadcast(buffer, src=0)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._val_batches.append((batch["positions"], self(to_rgb(batch))))
+        self._val_logits.add(batch["positions"], self(to_rgb(batch)))
 
     def on_validation_epoch_end(self) -> None:
         self.step_loss()  # a diverged run is reported as that, not as bad scores
-        self.val_scores = score(collect(self._val_batches, len(self.val)), self.val)
-        self._val_batches = []
+        self.val_scores = score(self._val_logits.collect(), self.val)
         value = self.val_scores[self.config.trainer.monitor]
         if self.best is None or value >= self.best["score"]:
             self.best = {"score": value, "step": self.global_step}

@@ -4,7 +4,7 @@ import torch
 from sklearn import metrics as reference
 
 from lit_ceq.data.split import Split
-from lit_ceq.training.metrics import collect, score
+from lit_ceq.training.metrics import LogitTable, score
 
 
 def split_of(labels, **groups):
@@ -41,5 +41,7 @@ def test_groups_are_scored_on_the_classes_they_have_and_the_worst_is_named():
 
 
 def test_logits_are_put_in_sample_order():
-    batches = [(torch.tensor([2, 0]), torch.eye(3)[[2, 0]]), (torch.tensor([1]), torch.eye(3)[[1]])]
-    assert torch.equal(collect(batches, 3), torch.eye(3))
+    table = LogitTable(3, 3, torch.device("cpu"))
+    for positions in (torch.tensor([2, 0]), torch.tensor([1])):
+        table.add(positions, torch.eye(3)[positions])
+    assert torch.equal(table.collect(), torch.eye(3))
