@@ -116,13 +116,17 @@ def test_requeues_are_bounded(tmp_path):
 
 
 def test_a_job_that_cannot_stop_before_its_limit_is_requeued_all_the_same(tmp_path):
-    slow = 'trap "" USR1; echo start >> starts; [ -n "$SLURM_RESTART_COUNT" ] || sleep 100'
+    slow = (
+        'trap "touch warned" USR1; echo start >> starts; '
+        '[ -n "$SLURM_RESTART_COUNT" ] || for _ in $(seq 100); do sleep 1; done'
+    )
     wrapped = f"exec {sys.executable} -m lit_ceq requeue -- srun sh -c '{slow}'"
     command = ["sbatch", "--parsable", "--requeue", f"--wrap={wrapped}"]
     job = subprocess.check_output(command, cwd=tmp_path, text=True).strip()
     wait_until((tmp_path / "starts").exists)
-    for name in ("USR1", "TERM"):  # the warning, and then the limit
-        subprocess.run(["scancel", "--batch", f"--signal={name}", job], check=True)
+    subprocess.run(["scancel", "--batch", "--signal=USR1", job], check=True)
+    wait_until((tmp_path / "warned").exists, 30)  # signals sent together may swap places
+    subprocess.run(["scancel", "--batch", "--signal=TERM", job], check=True)  # the limit
     wait_for_empty_queue(60)
     assert (tmp_path / "starts").read_text() == "start\n" * 2
 
