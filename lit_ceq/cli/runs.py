@@ -167,4 +167,4 @@ def _carry_out(plan: Plan, slurm: Path | None, dry_run: bool, estimate: bool) ->
 def _estimate(configs: list[Config]) -> float:
     from lit_ceq.training.estimate import estimate_seconds
 
-    return sum(estimate_seconds(configs))
+    return estimate_seconds(configs)

@@ -90,19 +90,24 @@ def check(config: Config) -> None:
     for entry in config.data.augment:
         parse_augmentation(str(entry))
     data, trainer = config.data, config.trainer
-    parts = (trainer.devices or 1) * (trainer.num_nodes or 1) * trainer.accumulate
-    if data.batch_size % parts:
-        raise UserError(
-            f"data.batch_size={data.batch_size} is the global batch, so devices × nodes × "
-            f"accumulate = {parts} must divide it. "
-            f"Try {data.batch_size + -data.batch_size % parts}."
-        )
+    check_batch_divides(config, (trainer.devices or 1) * (trainer.num_nodes or 1))
     if data.val_hospital == data.test_hospital:
         raise UserError(f"data.val_hospital and data.test_hospital are both {data.val_hospital}.")
     if data.source == "folder" and data.root is None:
         raise UserError("Say where the images are: data.root=FOLDER, or data.root=MANIFEST.csv.")
     if data.source.startswith("mnist") and data.size not in (None, 28):
         raise UserError("MNIST's digits are 28 pixels a side. Leave data.size out.")
+
+
+def check_batch_divides(config: Config, ranks: int) -> None:
+    """A launcher or a cluster profile may decide the ranks after the config is loaded."""
+    data, parts = config.data, ranks * config.trainer.accumulate
+    if data.batch_size % parts:
+        raise UserError(
+            f"data.batch_size={data.batch_size} is the global batch, so devices × nodes × "
+            f"accumulate = {parts} must divide it. "
+            f"Try {data.batch_size + -data.batch_size % parts}."
+        )
 
 
 def _file_values(source: str) -> dict[str, Any]:

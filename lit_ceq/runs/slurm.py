@@ -4,13 +4,12 @@ import hashlib
 import re
 import subprocess
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from lit_ceq.errors import UserError
 from lit_ceq.files import write_text
 from lit_ceq.progress import say
-from lit_ceq.runs.config import check
+from lit_ceq.runs.config import check_batch_divides
 from lit_ceq.runs.folder import RunFolder
 from lit_ceq.runs.job_script import Profile, job_shape, task_script, training_script
 from lit_ceq.runs.plan import Plan
@@ -85,9 +84,7 @@ class Submitter:
         idle, jobs = [], []
         for config, run in zip(configs, runs, strict=True):
             nodes, devices = job_shape(self.profile, config.trainer)
-            check(
-                replace(config, trainer=replace(config.trainer, devices=devices, num_nodes=nodes))
-            )
+            check_batch_divides(config, nodes * devices)
             if (job := run.job_id()) and job in queue:
                 say(f"{run.path} is already queued as job {job}.")
                 jobs.append(job)

@@ -2,13 +2,12 @@
 
 import os
 from contextlib import nullcontext
-from dataclasses import replace
 
 from platformdirs import user_cache_path
 
 from lit_ceq.files import write_text
 from lit_ceq.progress import say
-from lit_ceq.runs.config import check
+from lit_ceq.runs.config import check, check_batch_divides
 from lit_ceq.runs.folder import RunFolder
 from lit_ceq.runs.launch import detect_launch, slurm_job_id
 from lit_ceq.runs.schema import Config
@@ -22,8 +21,8 @@ os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(user_cache_path("lit-ceq") 
 def train(config: Config) -> RunFolder:
     """Start a run, resume it, or find it finished."""
     run, launch = RunFolder.of(config), detect_launch(config.trainer)
-    launched = replace(config.trainer, devices=launch.devices, num_nodes=launch.nodes)
-    check(replace(config, trainer=launched))
+    check(config)  # from Python, it may have been edited since it was loaded
+    check_batch_divides(config, launch.world_size)
     if is_finished(config):
         if launch.rank == 0:
             say(f"{run.path} is finished.")

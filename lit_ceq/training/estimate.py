@@ -19,17 +19,17 @@ MEASURING_SECONDS = 1.0
 SCORING_COST = 0.4  # of an image, against training on it
 
 
-def estimate_seconds(configs: Sequence[Config]) -> list[float]:
-    """Estimate what is left of each run, uncompiled. Seeds share one measurement."""
+def estimate_seconds(configs: Sequence[Config]) -> float:
+    """Estimate what is left of the runs, uncompiled. Seeds share one measurement."""
     totals: dict[str, tuple[float, int]] = {}
-    estimates = []
+    left = 0.0
     for config in configs:
         if (name := experiment_name(config)) not in totals:
             totals[name] = _measure(config)
         seconds, steps = totals[name]
         done = (RunFolder.of(config).history.last_row() or {}).get("step", 0)
-        estimates.append(seconds * max(1 - done / steps, 0))
-    return estimates
+        left += seconds * max(1 - done / steps, 0)
+    return left
 
 
 def _measure(config: Config) -> tuple[float, int]:
@@ -57,6 +57,6 @@ def _measure(config: Config) -> tuple[float, int]:
     scored = sum(map(len, data.corpus.scored_splits.values()))
     scored += len(splits["val"]) * max(steps // module.val_every, 1)
     work = steps * config.data.batch_size + SCORING_COST * scored
-    return float(np.median(durations[1:])) / size * work / (
-        devices if device == "cuda" else 1
-    ), steps
+    seconds_per_image = float(np.median(durations[1:])) / size
+    speedup = devices if device == "cuda" else 1  # CPU ranks share the same cores
+    return seconds_per_image * work / speedup, steps
