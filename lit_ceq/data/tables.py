@@ -18,11 +18,25 @@ HEADER_SEARCH_LINES = 50
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
     """Return the named columns as trimmed text, indexed by line number, with no empty cell.
 
-    The header is the first line that names every required column, which also tells the
-    separator. An optional column that is absent or wholly empty is left out.
+    An optional column that is absent or wholly empty is left out.
+    """
+    table = read_cells(path, [required], ", ".join(required), optional)
+    table = table[[name for name in table if name in required or (table[name] != "").any()]]
+    for name in table:
+        require(path, table[name], table[name] != "", "a value")
+    return table
+
+
+def read_cells(
+    path: Path, layouts: Sequence[Sequence[str]], expected: str, optional: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Return the columns of the first layout that fits, as trimmed text, indexed by line number.
+
+    The header is the first line that names every column of a layout, which also tells the
+    separator. ``expected`` describes the layouts to the user. Cells may be empty.
     """
     try:
-        lines_above, separator = _find_header(path, required)
+        lines_above, separator, required = _find_header(path, layouts, expected)
         table = pd.read_csv(
             path,
             sep=separator,
@@ -49,10 +63,8 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
     table = table[~is_header & (table != "").any(axis=1)]
     if table.empty:
         raise UserError(f"{path} has no rows below its header.")
-    table = table[[name for name in table if name in required or (table[name] != "").any()]]
-    for name in table:
-        require(path, table[name], table[name] != "", "a value")
-    return table
+    present = [name for name in optional if name in table]
+    return table[[*required, *present]]
 
 
 def require(path: Path, column: pd.Series, valid: pd.Series, expected: str) -> None:
@@ -70,15 +82,18 @@ def _column_name(cell: str) -> str:
     return re.sub(r"[\s_-]+", "_", cell.strip().casefold())
 
 
-def _find_header(path: Path, required: Sequence[str]) -> tuple[int, str]:
+def _find_header(
+    path: Path, layouts: Sequence[Sequence[str]], expected: str
+) -> tuple[int, str, Sequence[str]]:
     with path.open(encoding=ENCODING) as file:
         lines = list(islice(file, HEADER_SEARCH_LINES))
     for number, line in enumerate(lines):
         for separator in SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            if set(required) <= set(map(_column_name, cells)):
-                return number, separator
+            names = set(map(_column_name, cells))
+            if layout := next(filter(names.issuperset, layouts), None):
+                return number, separator, layout
     first = next((line.strip() for line in lines if line.strip()), "")
     raise UserError(
-        f"{path} needs a header with the columns {', '.join(required)}. It starts {first[:100]!r}."
+        f"{path} needs a header with the columns {expected}. It starts {first[:100]!r}."
     )
