@@ -1,0 +1,148 @@
+"""One picture of a dataset: its samples, its augmentations and its colors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import PercentFormatter
+from torch import Tensor
+
+from lit_ceq.color.augment import augment
+from lit_ceq.data.split import Corpus
+from lit_ceq.diagnostics.preview_samples import THUMBNAIL_SIDE, Samples
+from lit_ceq.names import ColorSpace
+from lit_ceq.progress import say
+
+WIDTH_INCHES = 13.0
+TILE_INCHES = 0.6
+COLUMNS = 18
+GAP = 4  # pixels between tiles
+
+
+def preview_figure(
+    corpus: Corpus, augmentations: Sequence[str] = (), seed: int = 0, space: ColorSpace = "hsv"
+) -> Figure:
+    """Draw samples per class and domain, one batch after each augmentation, and histograms."""
+    samples = Samples(corpus, seed)
+    for note in samples.left_out:
+        say(note)
+    heights = [
+        1.3 + TILE_INCHES * len(samples.classes) * _rows_per_class(samples),
+        0.6 + TILE_INCHES * (1 + len(augmentations)),
+        3.8,
+    ]
+    figure = Figure((WIDTH_INCHES, sum(heights)), dpi=130, layout="constrained")
+    top, middle, bottom = figure.subfigures(3, height_ratios=heights, squeeze=False).flat
+    _draw_samples(top, samples)
+    _draw_augmentations(middle, samples, augmentations, seed)
+    _draw_histograms(bottom, samples, space)
+    return figure
+
+
+def augmentation_stages(images: Tensor, entries: Sequence[str], seed: int) -> list[Tensor]:
+    """Return ``images``, then the batch after each entry, which builds on those before it."""
+    stages = [images]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for entry in entries:
+            stages.append(augment(stages[-1], [entry]))
+    return stages
+
+
+def _rows_per_class(samples: Samples) -> int:
+    return 2 if len(samples.classes) <= 4 else 1
+
+
+def _draw_samples(panel: SubFigure, samples: Samples) -> None:
+    height, width = samples.size
+    title = f"Samples per class and {samples.kind}, {width}×{height} pixels"
+    panel.suptitle("\n".join([title, *samples.left_out]))
+    rows, columns = _rows_per_class(samples), COLUMNS // len(samples.domains)
+    blocks = panel.subplots(1, len(samples.domains), squeeze=False)[0]
+    for axes, domain in zip(blocks, samples.domains, strict=True):
+        members = samples.of(domain)
+        cells = [members[members["label"] == k].head(rows * columns) for k in samples.classes]
+        _show_tiles(axes, [samples.thumbnails(cell) for cell in cells], rows, columns)
+        lines = [_domain_name(samples, domain), f"{len(members):,} images"]
+        if samples.kind != "split":
+            lines.append(shorten(", ".join(samples.splits_of(domain)), 5 * columns + 8))
+        axes.set_title("\n".join(lines), fontsize=9, parse_math=False)
+    counts = np.bincount(samples.corpus.splits["train"].labels, minlength=max(samples.classes) + 1)
+    names = samples.corpus.classes
+    _name_rows(blocks[0], [f"{shorten(names[k])}\n{counts[k]:,} in train" for k in samples.classes])
+
+
+def _draw_augmentations(
+    panel: SubFigure, samples: Samples, entries: Sequence[str], seed: int
+) -> None:
+    images = samples.thumbnails(samples.table[samples.table["split"] == "train"].head(COLUMNS))
+    steps = "after each augmentation in turn" if entries else "with no augmentation in data.augment"
+    panel.suptitle(f"One training batch, {steps}")
+    axes = panel.subplots()
+    _show_tiles(axes, augmentation_stages(images, entries, seed), 1, COLUMNS)
+    _name_rows(axes, ["as loaded", *(f"+ {entry}" for entry in entries)])
+
+
+def _draw_histograms(panel: SubFigure, samples: Samples, space: ColorSpace) -> None:
+    panel.suptitle(f"Pixel colors per {samples.kind}, in {space.upper()}. Dashed: not in training")
+    plots = panel.subplots(1, 3, squeeze=False)[0]
+    labels = []
+    for domain in samples.domains:
+        found = samples.histograms(domain, space)
+        style = "-" if "train" in samples.splits_of(domain) else "--"
+        curves = ((found.hue, 360), (found.saturation, 1), (found.luminance, 1))
+        for axes, (shares, end) in zip(plots, curves, strict=True):
+            edges = np.linspace(0, end, len(shares) + 1)
+            axes.stairs(shares.numpy(), edges, baseline=None, linestyle=style, linewidth=1.6)
+        labels.append(
+            f"{_domain_name(samples, domain)}: {found.images:,} images, "
+            f"{1 - found.colored:.0%} gray"
+        )
+    hue = plots[0]
+    hue.set(ylabel="Share of pixels", xticks=range(0, 361, 60))
+    names = ("Hue in degrees, without gray pixels", "Saturation", "Luminance")
+    for axes, name in zip(plots, names, strict=True):
+        axes.margins(x=0)
+        axes.set(xlabel=name, ylim=(0, None))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.spines[["top", "right"]].set_visible(False)
+    hue.tick_params(axis="x", pad=9)
+    strip = hue.inset_axes((0, -0.05, 1, 0.04))
+    strip.imshow(np.linspace(0, 1, 360)[None], cmap="hsv", aspect="auto")
+    strip.set_axis_off()
+    # Set afterwards, because a legend hides labels that start with an underscore.
+    legend = panel.legend(
+        hue.patches, [""] * len(labels), loc="outside lower center", ncols=3, frameon=False
+    )
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def _show_tiles(axes: Axes, groups: Sequence[Tensor], rows: int, columns: int) -> None:
+    """Show each group of images as a block of tiles, one unit high, below the one before."""
+    pitch = THUMBNAIL_SIDE + GAP
+    sheet = torch.ones(len(groups) * rows * pitch, columns * pitch, 3)
+    for number, images in enumerate(groups):
+        size = [max(side * THUMBNAIL_SIDE // max(images.shape[2:]), 1) for side in images.shape[2:]]
+        for place, image in enumerate(torch.nn.functional.interpolate(images, size)):
+            top, left = (number * rows + place // columns) * pitch, place % columns * pitch
+            sheet[top : top + size[0], left : left + size[1]] = image.permute(1, 2, 0)
+    axes.imshow(sheet.clamp(0, 1).numpy(), extent=(0, columns / rows, len(groups), 0))
+    if rows > 1:
+        axes.hlines(range(1, len(groups)), 0, columns / rows, "white", linewidth=5)
+    axes.set(xticks=[], yticks=[], frame_on=False)
+
+
+def _name_rows(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(np.arange(len(names)) + 0.5, names, fontsize=9, parse_math=False)
+    axes.tick_params(length=0)
+
+
+def _domain_name(samples: Samples, domain: str) -> str:
+    return shorten(f"hospital {domain}" if samples.kind == "hospital" else domain)
+
+
+def shorten(name: str, length: int = 22) -> str:
+    return name if len(name) <= length else f"{name[: length // 2]}…{name[1 - length // 2 :]}"
