@@ -33,11 +33,12 @@ def read_colors(path: Path) -> pd.DataFrame:
         raise UserError(f"{path} is above the limit of {MAX_FILE_BYTES // 10**6} MB. Use a sample.")
     cells = read_cells(path, LAYOUTS, "hex and name, or red, green, blue and name")
     say(f"Reading the columns {', '.join(cells)} of {path}")
+    cells = cells.apply(lambda column: column.str.normalize("NFKC"))  # as for full-width digits
     values, names = cells.iloc[:, :-1], cells.iloc[:, -1]
     colors = parse_hex(values.iloc[:, 0]) if values.shape[1] == 1 else parse_channels(values)
-    colors["name"] = names.str.normalize("NFC").str.lower().str.split().str.join(" ")
+    colors["name"] = names.str.rstrip(".").str.lower().str.split().str.join(" ")
     problem = colors.pop("problem")
-    problem[(names == "") | colors["name"].str.fullmatch(SPREADSHEET_ERROR)] = "no name"
+    problem[(colors["name"] == "") | colors["name"].str.fullmatch(SPREADSHEET_ERROR)] = "no name"
     _report_invalid(path, cells, problem[problem != ""])
     return colors[problem == ""]
 

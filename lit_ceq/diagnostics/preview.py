@@ -18,7 +18,7 @@ from lit_ceq.progress import say
 WIDTH_INCHES = 13.0
 TILE_INCHES = 0.6
 COLUMNS = 18
-GAP = 4  # pixels between tiles
+GAP = 6  # pixels between tiles
 
 
 def preview_figure(
@@ -128,7 +128,8 @@ def _show_tiles(axes: Axes, groups: Sequence[Tensor], rows: int, columns: int) -
         size = [max(side * THUMBNAIL_SIDE // max(images.shape[2:]), 1) for side in images.shape[2:]]
         for place, image in enumerate(torch.nn.functional.interpolate(images, size)):
             top, left = (number * rows + place // columns) * pitch, place % columns * pitch
-            sheet[top : top + size[0], left : left + size[1]] = image.permute(1, 2, 0)
+            tile = sheet[top : top + size[0] + 2, left : left + size[1] + 2]
+            tile.fill_(0.75)[1:-1, 1:-1] = image.permute(1, 2, 0)  # an outline, for white images
     axes.imshow(sheet.clamp(0, 1).numpy(), extent=(0, columns / rows, len(groups), 0))
     if rows > 1:
         axes.hlines(range(1, len(groups)), 0, columns / rows, "white", linewidth=5)

@@ -35,7 +35,7 @@ def colors_in(split):
         "hex,name\n#ff0000,red\n#008000,dark green\n#000000,black\n#000080,blue\n",
         "\ufeffMy colors\r\n\r\nColor Name;HEX\r\nRed;#F00\r\n;\r\n Dark  Green ;008000\r\n"
         "BLACK;000\r\nblue;0x000080\r\n",
-        "hex,name\nff0000,red\n8000,dark green\n0,black\n80,blue\n",
+        "hex,name\nff0000,red\n8000,dark green\n0,black\n\uff18\uff10,blue.\n",
         "color,label,name\n#f00,red,a\n'008000,dark green,b\n#000,black,c\n#000080,blue,d\n",
         "R\tG\tB\tcolour\n255\t0\t0\tred\n0\t128.0\t0\tdark green\n0\t0\t0\tblack\n0\t0\t128\tblue",
         "name;blue;green;red\nred;0;0;1\ndark green;0;0,502;0\nblack;0;0;0\nblue;0,502;0;0\n",
