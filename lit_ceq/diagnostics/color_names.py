@@ -127,7 +127,7 @@ def _confusion(naming: Naming) -> Figure:
     axes.set(xlim=limits, ylim=limits[::-1], frame_on=False)
     axes.set(xlabel="The model's name", ylabel="The name in the data")
     axes.xaxis.set_label_position("top")
-    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set_yticks(range(len(names)), names)
     _name_columns(axes, names)
     accuracy = naming.accuracy(naming.answers)
     figure.suptitle(f"{accuracy:.0%} right on {naming.sample}{_left_out(naming)}")
@@ -196,10 +196,8 @@ def _left_out(naming: Naming) -> str:
 def _name_columns(axes: Axes, names: Sequence[str]) -> None:
     axes.xaxis.tick_top()
     axes.tick_params(length=0)
-    axes.set_xticks(
-        range(len(names)), names, parse_math=False, rotation=45, ha="left", rotation_mode="anchor"
-    )
+    axes.set_xticks(range(len(names)), names, rotation=45, ha="left", rotation_mode="anchor")
 
 
 def _write(axes: Axes, place: tuple[float, float], text: str, **style: object) -> None:
-    axes.text(*place, text, ha="center", parse_math=False).set(fontsize=8, **style)
+    axes.text(*place, text, ha="center").set(fontsize=8, **style)

@@ -14,6 +14,7 @@ from lit_ceq.data.split import Corpus
 from lit_ceq.diagnostics.preview_samples import THUMBNAIL_SIDE, Samples
 from lit_ceq.names import ColorSpace
 from lit_ceq.progress import say
+from lit_ceq.report.plots import literal
 
 WIDTH_INCHES = 13.0
 TILE_INCHES = 0.6
@@ -29,7 +30,7 @@ def preview_figure(
     for note in samples.left_out:
         say(note)
     heights = [
-        1.3 + TILE_INCHES * len(samples.classes) * _rows_per_class(samples),
+        1.5 + TILE_INCHES * len(samples.classes) * _rows_per_class(samples),
         0.6 + TILE_INCHES * (1 + len(augmentations)),
         3.8,
     ]
@@ -58,7 +59,7 @@ def _rows_per_class(samples: Samples) -> int:
 def _draw_samples(panel: SubFigure, samples: Samples) -> None:
     height, width = samples.size
     title = f"Samples per class and {samples.kind}, {width}×{height} pixels"
-    panel.suptitle("\n".join([title, *samples.left_out]))
+    panel.suptitle("\n".join([title, *samples.left_out, ""]))
     rows, columns = _rows_per_class(samples), COLUMNS // len(samples.domains)
     blocks = panel.subplots(1, len(samples.domains), squeeze=False)[0]
     for axes, domain in zip(blocks, samples.domains, strict=True):
@@ -68,7 +69,7 @@ def _draw_samples(panel: SubFigure, samples: Samples) -> None:
         lines = [_domain_name(samples, domain), f"{len(members):,} images"]
         if samples.kind != "split":
             lines.append(shorten(", ".join(samples.splits_of(domain)), 5 * columns + 8))
-        axes.set_title("\n".join(lines), fontsize=9, parse_math=False)
+        axes.set_title("\n".join(lines), fontsize=9)
     counts = np.bincount(samples.corpus.splits["train"].labels, minlength=max(samples.classes) + 1)
     names = samples.corpus.classes
     _name_rows(blocks[0], [f"{shorten(names[k])}\n{counts[k]:,} in train" for k in samples.classes])
@@ -117,7 +118,7 @@ def _draw_histograms(panel: SubFigure, samples: Samples, space: ColorSpace) -> N
         hue.patches, [""] * len(labels), loc="outside lower center", ncols=3, frameon=False
     )
     for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)
+        text.set_text(label)
 
 
 def _show_tiles(axes: Axes, groups: Sequence[Tensor], rows: int, columns: int) -> None:
@@ -137,7 +138,7 @@ def _show_tiles(axes: Axes, groups: Sequence[Tensor], rows: int, columns: int) -
 
 
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:
-    axes.set_yticks(np.arange(len(names)) + 0.5, names, fontsize=9, parse_math=False)
+    axes.set_yticks(np.arange(len(names)) + 0.5, names, fontsize=9)
     axes.tick_params(length=0)
 
 
@@ -146,4 +147,7 @@ def _domain_name(samples: Samples, domain: str) -> str:
 
 
 def shorten(name: str, length: int = 22) -> str:
-    return name if len(name) <= length else f"{name[: length // 2]}…{name[1 - length // 2 :]}"
+    """Fit a user's name into a label. Long names often differ only at their ends."""
+    if len(name) > length:
+        name = f"{name[: length // 2]}…{name[1 - length // 2 :]}"
+    return literal(name)

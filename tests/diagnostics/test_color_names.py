@@ -30,7 +30,7 @@ def random_colors(count, name=lambda colors: colors.argmax(1)):
 
 def texts(figure):
     figure.draw_without_rendering()
-    return [text.get_text() for text in figure.findobj(Text)]
+    return [text.get_text().replace("\\$", "$") for text in figure.findobj(Text)]
 
 
 def test_the_preset_names_colors_and_a_hue_invariant_model_cannot(tmp_path):

@@ -22,7 +22,7 @@ def corpus_of(*words):
 
 def texts(figure):
     figure.draw_without_rendering()
-    return "\n".join(text.get_text() for text in figure.findobj(Text))
+    return "\n".join(text.get_text() for text in figure.findobj(Text)).replace("\\$", "$")
 
 
 class CountingStore:
