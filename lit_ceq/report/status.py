@@ -21,8 +21,22 @@ def find_runs(path: Path) -> Iterator[RunFolder]:
     for folder, children, _ in os.walk(path):
         run = RunFolder(folder)
         children[:] = sorted(set(children) - {"checkpoints", "wandb", "slurm"})
-        if any(marker.exists() for marker in (run.record_path, run.job_path, run.lock_path)):
+        markers = [run.record_path, run.job_path, run.lock_path]
+        if run.config_path.exists():  # a partial copy of a run
+            markers += [run.results_path, run.history.path]
+        if any(marker.exists() for marker in markers):
             yield run
+
+
+def run_state(run: RunFolder, queue: Mapping[str, str], finished: bool, failed: bool) -> str:
+    job = run.job_id() or ""
+    if finished:
+        return "finished"
+    if run.is_locked() or queue.get(job) == "RUNNING":
+        return "running"
+    if job in queue:
+        return "queued"
+    return "failed" if failed else "stopped"
 
 
 def status_table(paths: Sequence[Path]) -> TextTable:
@@ -60,14 +74,7 @@ def _slurm_error(run: RunFolder) -> str | None:
 
 def _row(run: RunFolder, queue: Mapping[str, str], failed: bool) -> list[str]:
     job, last, record = run.job_id() or "", run.history.last_row() or {}, run.record()
-    if run.results() is not None:
-        state = "finished"
-    elif run.is_locked() or queue.get(job) == "RUNNING":
-        state = "running"
-    elif job in queue:
-        state = "queued"
-    else:
-        state = "failed" if failed else "stopped"
+    state = run_state(run, queue, run.results() is not None, failed)
     step, total = last.get("step", 0), record.get("total_steps")
     left = ""
     if state != "finished" and total and last:

@@ -1,8 +1,10 @@
 """The run folder. docs/runs.md describes its files."""
 
 import fcntl
+import hashlib
 import os
 import time
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,6 +32,7 @@ class RunFolder:
         self.lock_path = self.path / ".lock"
         self.last_checkpoint = self.path / "checkpoints" / "last.ckpt"
         self.best_checkpoint = self.path / "checkpoints" / "best.ckpt"
+        self.diagnostics_index = self.path / "diagnostics" / "index.json"
         self.history = History(self.path / "metrics.jsonl")
 
     @classmethod
@@ -49,6 +52,17 @@ class RunFolder:
 
     def results(self) -> dict[str, Any] | None:
         return read_json(self.results_path) if self.results_path.exists() else None
+
+    def best_fingerprint(self) -> str | None:
+        """Identify best.ckpt by the checksums that it lists: quick, and the same for a copy."""
+        try:
+            with zipfile.ZipFile(self.best_checkpoint) as archive:
+                checksums = [member.CRC for member in archive.infolist()]
+        except FileNotFoundError:
+            return None
+        except zipfile.BadZipFile as error:
+            raise UserError(f"{self.best_checkpoint} is damaged: {error}") from error
+        return hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
 
     def job_id(self) -> str | None:
         return self.job_path.read_text().strip() if self.job_path.exists() else None

@@ -19,6 +19,7 @@ from lit_ceq.errors import UserError
 Scores = dict[str, Any]
 
 HEADLINE = ("accuracy", "balanced_accuracy", "auroc", "calibration_error", "loss")
+CALIBRATION_BINS = 15
 
 
 class LogitTable:
@@ -54,7 +55,10 @@ def score(logits: Tensor, split: Split) -> Scores:
     probabilities = logits.double().softmax(1)  # float32 would tie confident predictions
     scores: Scores = _from_confusion(confusion) | {
         "auroc": _auroc(probabilities, labels),
-        "calibration_error": float(multiclass_calibration_error(probabilities, labels, classes)),
+        "calibration_error": float(
+            multiclass_calibration_error(probabilities, labels, classes, CALIBRATION_BINS)
+        ),
+        "calibration": _reliability(probabilities, labels),
         "loss": float(F.cross_entropy(logits, labels)),
         "confusion": confusion.tolist(),
     }
@@ -78,6 +82,21 @@ def _from_confusion(confusion: Tensor) -> Scores:
         "balanced_accuracy": float((correct / support)[support > 0].mean()),
         "n": int(support.sum()),
     }
+
+
+def _reliability(probabilities: Tensor, labels: Tensor) -> list[Scores]:
+    """The mean confidence and the accuracy in each bin of confidence that has samples."""
+    confidence, guesses = probabilities.max(1)
+    bins = (confidence * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
+    return [
+        {
+            "bin": index,
+            "n": int((inside := bins == index).sum()),
+            "confidence": float(confidence[inside].mean()),
+            "accuracy": float((guesses == labels)[inside].double().mean()),
+        }
+        for index in bins.unique().tolist()
+    ]
 
 
 def _auroc(probabilities: Tensor, labels: Tensor) -> float | None:

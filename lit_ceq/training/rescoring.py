@@ -1,43 +1,74 @@
 """Scoring a run again, on its own data or on new data."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from lit_ceq.data.colors import read_labelled_colors
 from lit_ceq.data.folder import read_labelled
 from lit_ceq.data.module import ImageDataModule
 from lit_ceq.data.sources import create_data
+from lit_ceq.data.split import Split
 from lit_ceq.errors import UserError
-from lit_ceq.models import load
+from lit_ceq.models import Classifier, load
 from lit_ceq.runs.folder import FORMAT, RunFolder
+from lit_ceq.runs.identity import differences
 from lit_ceq.runs.schema import Config
 from lit_ceq.training.evaluation import split_logits
 from lit_ceq.training.metrics import score
-from lit_ceq.training.predictor import scoring_device
 
 
-def rescore(run: RunFolder, config: Config, path: Path | None, accelerator: str) -> dict[str, Any]:
-    """Score the labelled images at ``path``, or else the splits of ``config``'s data."""
+@dataclass(frozen=True)
+class Evaluation:
+    """A run's best model, and the splits to score it on."""
+
+    model: Classifier
+    splits: dict[str, Split]
+    subset: bool
+    origin: str | None  # says what the data is, unless it is the run's own
+    files_at: Path | None  # the folder or manifest whose listing the splits' rows refer to
+    names_colors: bool
+
+    def scores(self, device: torch.device) -> dict[str, Any]:
+        logits = split_logits(self.model, self.splits, device)
+        metrics = {name: score(values, self.splits[name]) for name, values in logits}
+        classes = self.model.classes
+        return {"format": FORMAT, "classes": classes, "subset": self.subset, "metrics": metrics}
+
+
+def prepare_evaluation(run: RunFolder, config: Config, path: Path | None) -> Evaluation:
+    """Read the labelled data at ``path``, or else the splits of ``config``'s data."""
     model, data = load(run.path), create_data(config.data, config.seed)
     assert model.input_size is not None
-    if path is None and config.data.source == "folder" and not _is_training_data(run, data):
-        if config.data.root == run.config().data.root:
+    source, root, stored = config.data.source, config.data.root, run.config()
+    if path is None and source in ("folder", "colors") and not _is_training_data(run, data):
+        if root == stored.data.root:
             raise UserError(
-                f"{config.data.root} is gone or has changed since training, so its held-out "
+                f"{root or 'The data'} is gone or has changed since training, so its held-out "
                 "images are not known. Give the new place as data.root=FOLDER, or score a folder "
                 f"as new data: lit-ceq evaluate {run.path} FOLDER"
             )
-        path = Path(str(config.data.root))
-    if path is None:
-        splits, subset = data.corpus.scored_splits, data.corpus.subset
-    else:
-        splits, subset = read_labelled(path, model.classes, model.input_size, data.cache_dir), False
-    logits = split_logits(model, splits, scoring_device(accelerator))
-    metrics = {name: score(values, splits[name]) for name, values in logits}
-    return {"format": FORMAT, "classes": model.classes, "subset": subset, "metrics": metrics}
+        path = Path(str(root))
+    if path is not None:
+        if source == "colors":
+            splits = read_labelled_colors(path, model.classes)
+        else:
+            splits = read_labelled(path, model.classes, model.input_size, data.cache_dir)
+        return Evaluation(model, splits, False, str(path.resolve()), path, source == "colors")
+
+    corpus, origin = data.corpus, None if _is_training_data(run, data) else str(root or source)
+    if changes := differences(stored, config):
+        origin = f"{origin or source} with {', '.join(changes)}"
+    files_at = Path(str(root)) if source == "folder" else None
+    return Evaluation(
+        model, corpus.scored_splits, corpus.subset, origin, files_at, source == "colors"
+    )
 
 
 def _is_training_data(run: RunFolder, data: ImageDataModule) -> bool:
     try:
-        return data.corpus.fingerprint == run.record()["data"]
+        return data.corpus.fingerprint == run.record().get("data")
     except UserError:  # such as new data that has no train split
         return False

@@ -1,18 +1,23 @@
 """Mirroring a run folder to Weights & Biases, which is never allowed to stop a run."""
 
+import io
 import os
 import secrets
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+from lit_ceq.errors import UserError
 from lit_ceq.progress import say
 from lit_ceq.runs.folder import RunFolder
 from lit_ceq.runs.history import Row
 from lit_ceq.runs.identity import PATH_KEYS, experiment_name, settings
 from lit_ceq.runs.schema import Config
 from lit_ceq.training.metrics import HEADLINE
+
+if TYPE_CHECKING:
+    from lit_ceq.report.stored import Diagnostics
 
 PATIENCE_SECONDS = 20
 # Slides identify patients, so their scores stay in the run folder.
@@ -28,8 +33,22 @@ class WandbMirror:
         self._run: Any = None
         self._step = 0
 
+    @classmethod
+    def reopening(cls, run: RunFolder) -> Self:
+        """Return the mirror of a run that is not training, to add to its W&B run."""
+        mirror = cls(run.config(), run)
+        if mirror.is_disabled:
+            raise UserError(f"W&B is disabled for {run.path}, by wandb.mode or by WANDB_MODE.")
+        if run.is_locked():
+            raise UserError(f"{run.path} is training, and W&B takes one writer. Try again later.")
+        return mirror
+
+    @property
+    def is_disabled(self) -> bool:
+        return "disabled" in (self.config.wandb.mode, os.environ.get("WANDB_MODE"))
+
     def __enter__(self) -> Self:
-        if "disabled" in (self.config.wandb.mode, os.environ.get("WANDB_MODE")):
+        if self.is_disabled:
             return self
         stored = self.folder.record().get("wandb")
         if stored is None:
@@ -65,15 +84,27 @@ class WandbMirror:
         if self._run is None:
             return
         with self._surviving():
-            scores = {
-                f"final/{split}/{name}": metrics[name]
-                for split, metrics in results["metrics"].items()
-                for name in (*HEADLINE, "n")
-            }
-            self._run.summary.update(scores | {k: results[k] for k in ("parameters", "subset")})
-            self._run.summary.update(_tables(results))
+            self._summarize(results)
             if self.config.wandb.upload_checkpoint:
                 self._run.log_model(self.folder.best_checkpoint, name=f"model-{self._id}")
+
+    def log_diagnostics(self, diagnostics: "Diagnostics") -> None:
+        if self._run is None:
+            return
+        with self._surviving():
+            # An offline segment starts with an empty summary, which must not replace a full one.
+            if results := self.folder.results():
+                self._summarize(results)
+            self._run.summary.update(_diagnostic_entries(diagnostics))
+
+    def _summarize(self, results: dict[str, Any]) -> None:
+        scores = {
+            f"final/{split}/{name}": metrics[name]
+            for split, metrics in results["metrics"].items()
+            for name in (*HEADLINE, "n")
+        }
+        self._run.summary.update(scores | {k: results[k] for k in ("parameters", "subset")})
+        self._run.summary.update(_tables(results))
 
     def _start(self) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -161,3 +192,26 @@ def _tables(results: dict[str, Any]) -> dict[str, Any]:
                 rows = [[name, *(scores[c] for c in columns)] for name, scores in groups.items()]
                 tables[f"per_{kind}/{split}"] = wandb.Table(columns=[kind, *columns], data=rows)
     return tables
+
+
+def _diagnostic_entries(found: "Diagnostics") -> dict[str, Any]:
+    """Leave out paths, and the figures that show the user's images."""
+    import wandb
+    from PIL import Image
+
+    from lit_ceq.report import plots
+
+    entries: dict[str, Any] = {"split": found.split, "n": found.count, **found.probes}
+    if found.shape_bias:
+        entries["shape_bias"] = found.shape_bias.bias
+    for kind, curve in found.shifts.items():
+        rows = [list(point) for point in zip(*curve, strict=True)]
+        entries[f"{kind}_shift"] = wandb.Table(columns=["shift", "accuracy"], data=rows)
+    pictures = {title: png for title, png, shows_images in found.pictures if not shows_images}
+    if found.shifts and found.embedding:
+        pictures["shifts"] = plots.render(plots.plot_shifts({"": found.shifts}), "png")
+        pictures["embedding"] = plots.render(plots.plot_embeddings({"": found.embedding}), "png")
+    for title, png in pictures.items():
+        entries[title.lower().replace(" ", "_")] = wandb.Image(Image.open(io.BytesIO(png)))
+    section = "diagnostics" if found.origin is None else "diagnostics_on_other_data"
+    return {f"{section}/{name}": value for name, value in entries.items()}

@@ -31,6 +31,15 @@ def test_calibration_error_is_confidence_less_accuracy():
     assert score(logits, split_of([0, 0, 0, 1]))["calibration_error"] == pytest.approx(0.15)
 
 
+def test_the_reliability_bins_add_up_to_the_scores():
+    scores = score(2 * torch.randn(200, 3), split_of([0, 1] * 100))
+    bins = scores["calibration"]
+    assert all(b["bin"] / 15 <= b["confidence"] <= (b["bin"] + 1) / 15 for b in bins)
+    assert sum(b["n"] * b["accuracy"] for b in bins) / 200 == pytest.approx(scores["accuracy"])
+    gap = sum(b["n"] * abs(b["accuracy"] - b["confidence"]) for b in bins) / 200
+    assert gap == pytest.approx(scores["calibration_error"], abs=1e-6)
+
+
 def test_groups_are_scored_on_the_classes_they_have_and_the_worst_is_named():
     logits = torch.eye(2)[[0, 0, 1, 1, 1, 0]]
     scores = score(logits, split_of([0, 0, 0, 1, 1, 0], slide=np.array([*"aaabbb"])))

@@ -17,6 +17,8 @@ from lit_ceq.runs.folder import RunFolder
 from lit_ceq.training import tracking
 from lit_ceq.training.module import ClassifierModule
 from tests.data.camelyon_files import write_official
+from tests.data.image_files import write_images
+from tests.report.run_files import lit_ceq
 from tests.support import ROOT, train_here, wandb_records
 
 KEY = "5ecre7" * 6 + "abcd"
@@ -156,6 +158,19 @@ def test_a_new_attempt_after_an_early_failure_is_a_new_run(tiny, tmp_path):
 def test_the_checkpoint_is_uploaded_on_request(tiny, tmp_path):
     train_here(tmp_path, *tiny, "wandb.mode=offline", "wandb.upload_checkpoint=true")
     assert "best.ckpt" in str(of_type(wandb_records(tmp_path)[0], "artifact"))
+
+
+def test_diagnostics_go_to_the_same_run_on_request_without_images_or_paths(tiny, tmp_path):
+    run = train_here(tmp_path / "run", *tiny, "wandb.mode=offline", "model.group=hue2")
+    new = write_images(tmp_path / "private-images", ["3/patient_1.png", "4/patient_2.png"])
+    lit_ceq("evaluate", run.path, new, "--wandb")
+    first, second = wandb_records(run.path)
+    assert of_type(first, "run")[0]["run_id"] == of_type(second, "run")[0]["run_id"]
+    sent = {key.removeprefix("diagnostics_on_other_data/") for key in summary(second)}
+    assert {"hue_shift", "edges", "embedding", "final/test_b/accuracy"} <= sent
+    assert len(list(run.path.glob("wandb/*run-*/files/media/images/**/*.png"))) == 3
+    for private in ("private-images", "patient_", "lifted", "feature_maps", "cue_probes"):
+        assert private not in str(second)
 
 
 def test_the_workspace_and_the_sweep_example_name_what_runs_log(tiny, tmp_path):

@@ -1,0 +1,94 @@
+"""Images with one cue taken away, after Geirhos et al. (2019), "ImageNet-trained CNNs are biased
+towards texture". Each function maps RGB in [0, 1], (batch, 3, height, width), to the same.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_ceq.color.spaces import luma
+from lit_ceq.diagnostics.running import accuracy
+from lit_ceq.errors import UserError
+
+PATCH_GRID = 4
+EDGE_SHARE = 0.25  # of an image's strongest gradient
+BACKGROUND_TOLERANCE = 0.15
+PLAIN_SHARE = 0.9  # of a border's pixels, and then of the images
+
+
+def cue_accuracy(
+    model: nn.Module, images: Tensor, labels: Tensor, masks: Tensor | None = None
+) -> dict[str, float]:
+    """Return the accuracy on each of ``cue_images``."""
+    return {name: accuracy(model, x, labels) for name, x in cue_images(images, masks).items()}
+
+
+def cue_images(images: Tensor, masks: Tensor | None = None) -> dict[str, Tensor]:
+    """Return "original", "grayscale", "edges", "silhouettes" and "shuffled_patches".
+
+    Silhouettes need ``masks``, (batch, height, width) and true on the object, or else nine images
+    in ten with a plain background. Otherwise they are left out.
+    """
+    cues = {"original": images, "grayscale": grayscale(images), "edges": edges(images)}
+    if masks is not None or _backgrounds(images)[1].float().mean() >= PLAIN_SHARE:
+        cues["silhouettes"] = silhouettes(images, masks)
+    return cues | {"shuffled_patches": shuffled_patches(images)}
+
+
+def grayscale(images: Tensor) -> Tensor:
+    return luma(images).clamp(0, 1).expand_as(images)
+
+
+def edges(images: Tensor) -> Tensor:
+    """Draw the ridges of the Sobel gradient, taken in the channel where it is strongest."""
+    smooth, slope = images.new_tensor([1, 2, 1]), images.new_tensor([-1, 0, 1])
+    sobel = torch.stack([smooth.outer(slope), slope.outer(smooth)])[:, None]
+    padded = F.pad(images.flatten(0, 1)[:, None], (1, 1, 1, 1), mode="replicate")
+    across, down = F.conv2d(padded, sobel).unflatten(0, (-1, 3)).abs().amax(1).unbind(1)
+    strength = across.hypot(down)
+    ridge = torch.where(
+        across >= down,
+        strength >= F.max_pool2d(strength, (1, 3), 1, (0, 1)),
+        strength >= F.max_pool2d(strength, (3, 1), 1, (1, 0)),
+    )
+    floor = (EDGE_SHARE * strength.amax((1, 2), keepdim=True)).clamp(min=1 / 255)
+    return _drawing(ridge & (strength > floor), images)
+
+
+def silhouettes(images: Tensor, masks: Tensor | None = None) -> Tensor:
+    """Fill the masks, or else whatever differs from the color of each image's border."""
+    if masks is None:
+        masks = (images - _backgrounds(images)[0]).abs().amax(1) > BACKGROUND_TOLERANCE
+    elif masks.shape != (expected := images[:, 0].shape):
+        raise UserError(f"Expected masks of {tuple(expected)}, not {tuple(masks.shape)}.")
+    return _drawing(masks.to(images.device, torch.bool), images)
+
+
+def shuffled_patches(images: Tensor, grid: int = PATCH_GRID, seed: int = 0) -> Tensor:
+    """Shuffle ``grid`` × ``grid`` tiles. A margin that fills no tile stays where it is."""
+    count, _, height, width = images.shape
+    if min(height, width) < grid:
+        raise UserError(f"Images of {height}×{width} are too small for {grid}×{grid} patches.")
+    tile = (height // grid, width // grid)
+    covered = (grid * tile[0], grid * tile[1])
+    tiles = F.unfold(images[..., : covered[0], : covered[1]], tile, stride=tile)
+    order = torch.rand(count, 1, grid**2, generator=torch.Generator().manual_seed(seed)).argsort()
+    tiles = tiles.take_along_dim(order.to(images.device), 2)
+    shuffled = images.clone()
+    shuffled[..., : covered[0], : covered[1]] = F.fold(tiles, covered, tile, stride=tile)
+    return shuffled
+
+
+def _backgrounds(images: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the color of each image's border, and whether the border is plain."""
+    border = torch.cat([images[:, :, [0, -1]].flatten(2), images[..., [0, -1]].flatten(2)], 2)
+    color = border.median(2, keepdim=True).values
+    near = (border - color).abs().amax(1) <= BACKGROUND_TOLERANCE
+    return color[..., None], near.float().mean(1) >= PLAIN_SHARE
+
+
+def _drawing(ink: Tensor, images: Tensor) -> Tensor:
+    """Black on white, as published. Images on plain black keep their ground, as digits need."""
+    color, is_plain = _backgrounds(images)
+    on_black = is_plain & (color.flatten(1).amax(1) <= BACKGROUND_TOLERANCE)
+    return (ink == on_black[:, None, None])[:, None].to(images.dtype).expand_as(images)

@@ -1,0 +1,51 @@
+"""Running any classifier without changing it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from lit_ceq.color import check_rgb
+from lit_ceq.errors import UserError
+from lit_ceq.training.predictor import PIXELS_PER_BATCH
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def outputs(
+    model: nn.Module, images: Tensor, method: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """Apply the model, or one of its methods, a batch at a time. The result is on the CPU."""
+    if images.ndim != 4 or not len(images):
+        raise UserError(f"Expected images as (batch, 3, height, width), not {tuple(images.shape)}.")
+    check_rgb(images)
+    tensors = chain(model.parameters(), model.buffers())
+    like = next((tensor for tensor in tensors if tensor.is_floating_point()), images)
+    copies = getattr(getattr(model, "group", None), "order", 1)
+    pixels = PIXELS_PER_BATCH.get(like.device.type, PIXELS_PER_BATCH["cpu"])
+    size = max(pixels // (copies * images.shape[2] * images.shape[3]), 1)
+    with evaluating(model):
+        parts = [(method or model)(batch.to(like)).float().cpu() for batch in images.split(size)]
+    return torch.cat(parts)
+
+
+def check_labels(images: Tensor, labels: Tensor) -> None:
+    if labels.shape != images.shape[:1]:
+        raise UserError(f"There are {len(images)} images, but labels of {tuple(labels.shape)}.")
+
+
+def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
+    check_labels(images, labels)
+    return float((outputs(model, images).argmax(1) == labels.cpu()).double().mean())

@@ -1,0 +1,135 @@
+"""Grouping runs that differ only in their seed."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import mean
+from typing import Any, TypeVar
+
+from lit_ceq.errors import UserError
+from lit_ceq.report.records import Record, read_record
+from lit_ceq.report.status import find_runs
+from lit_ceq.runs.folder import RunFolder
+from lit_ceq.runs.identity import LENGTH_KEYS, is_free
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+ABSENT = "–"
+PLACE_KEYS = ("folder", "run")
+
+
+@dataclass
+class Experiment:
+    number: int
+    runs: list[Record]
+    settings: dict[str, str] = field(default_factory=dict)  # only those that differ from others'
+    label: str = ""
+    color: str | None = None  # only those that the plots single out have one
+
+    @property
+    def promise(self) -> tuple[bool, float]:
+        """Order experiments by whether they have diagnostics, then by their validation score."""
+        scores = [run.best for run in self.runs if run.best is not None]
+        return any(run.diagnostics for run in self.runs), mean(scores or [0])
+
+
+def read_records(paths: Sequence[Path]) -> list[Record]:
+    """Read each run once, named by its path from the folder that holds them all."""
+    runs: dict[Path, RunFolder] = {}
+    for path in paths:
+        found = {run.path.resolve(): run for run in find_runs(path.expanduser())}
+        if not found:
+            raise UserError(f"There are no runs in {path}.")
+        runs |= found
+    root = os.path.commonpath([place.parent for place in runs])
+    return [read_record(run, str(place.relative_to(root))) for place, run in runs.items()]
+
+
+def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def group_seeds(records: Sequence[Record]) -> list[Experiment]:
+    runs = [record for record in records if record.settings]
+    settings = _comparable_settings(runs)
+    keys = sorted({key for values in settings.values() for key in values} - set(PLACE_KEYS))
+    shown = [key for key in keys if _is_binding(key)]
+
+    def split(group: list[Record], by: Sequence[str]) -> list[list[Record]]:
+        return list(group_by(group, lambda run: tuple(map(settings[run.name].get, by))).values())
+
+    groups = split(runs, shown)
+    # A seed counts once. Where one repeats, as in a sweep over devices, more keys tell rows apart.
+    for key in [*(key for key in keys if not _is_binding(key)), *PLACE_KEYS]:
+        finer = []
+        for group in groups:
+            parts = split(group, [key])
+            finer += parts if sum(map(_repeats, parts)) < _repeats(group) else [group]
+        if len(finer) > len(groups):
+            groups, shown = finer, [*shown, key]
+
+    experiments = [
+        Experiment(number, sorted(group, key=lambda run: run.settings["seed"]))
+        for number, group in enumerate(groups, 1)
+    ]
+    for key in sorted(shown, key=lambda key: not key.startswith("model.")):
+        values = [{settings[run.name].get(key, ABSENT) for run in e.runs} for e in experiments]
+        texts = [value.pop() if len(value) == 1 else ABSENT for value in values]
+        if len(set(texts)) > 1:
+            for experiment, text in zip(experiments, texts, strict=True):
+                experiment.settings[key] = text
+    _label(experiments)
+    return experiments
+
+
+def _label(experiments: Sequence[Experiment]) -> None:
+    """Name each experiment by the first few settings that tell all of them apart."""
+    keys: list[str] = []
+
+    def distinct(by: Sequence[str]) -> int:
+        return len({tuple(e.settings[key] for key in by) for e in experiments})
+
+    for key in experiments[0].settings if experiments else ():
+        if distinct([*keys, key]) > distinct(keys):
+            keys.append(key)
+    for experiment in experiments:
+        own, shared = experiment.settings, experiment.runs[0].settings
+        words = " ".join(f"{key}={own[key]}" for key in keys if own[key] != ABSENT)
+        experiment.label = words or f"{shared['model.name']} {shared['model.group']}"
+
+
+def _is_binding(key: str) -> bool:
+    return key in (*LENGTH_KEYS, "data.root") or not is_free(key)
+
+
+def _repeats(runs: Sequence[Record]) -> int:
+    return len(runs) - len({run.settings["seed"] for run in runs})
+
+
+def _comparable_settings(runs: Sequence[Record]) -> dict[str, dict[str, str]]:
+    """Return each run's settings as text. Data that has only moved keeps its first place."""
+    settings, places = {}, dict[str, str]()
+    for run in runs:
+        values = {k: _text(v) for k, v in run.settings.items() if k not in ("seed", "run_dir")}
+        if run.data is not None:
+            values["data.root"] = places.setdefault(run.data, values["data.root"])
+        settings[run.name] = values | {"folder": str(Path(run.name).parent), "run": run.name}
+    return settings
+
+
+def _text(value: Any) -> str:
+    """Spell a value as on the command line.
+
+    >>> _text(["crop", None, True, 6.0])
+    '[crop,null,true,6]'
+    """
+    if isinstance(value, list):
+        return f"[{','.join(map(_text, value))}]"
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
