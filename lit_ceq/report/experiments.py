@@ -17,6 +17,7 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 ABSENT = "–"
+MODEL_KEYS = ("model.name", "model.group", "model.frame")
 PLACE_KEYS = ("folder", "run")
 
 
@@ -57,7 +58,8 @@ def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 def group_seeds(records: Sequence[Record]) -> list[Experiment]:
     runs = [record for record in records if record.settings]
     settings = _comparable_settings(runs)
-    keys = sorted({key for values in settings.values() for key in values} - set(PLACE_KEYS))
+    keys = list(dict.fromkeys([*MODEL_KEYS, *(key for run in runs for key in run.settings)]))
+    keys = [key for key in keys if key not in ("seed", "run_dir")]
     shown = [key for key in keys if _is_binding(key)]
 
     def split(group: list[Record], by: Sequence[str]) -> list[list[Record]]:
@@ -77,7 +79,7 @@ def group_seeds(records: Sequence[Record]) -> list[Experiment]:
         Experiment(number, sorted(group, key=lambda run: run.settings["seed"]))
         for number, group in enumerate(groups, 1)
     ]
-    for key in sorted(shown, key=lambda key: not key.startswith("model.")):
+    for key in shown:
         values = [{settings[run.name].get(key, ABSENT) for run in e.runs} for e in experiments]
         texts = [value.pop() if len(value) == 1 else ABSENT for value in values]
         if len(set(texts)) > 1:
@@ -88,14 +90,14 @@ def group_seeds(records: Sequence[Record]) -> list[Experiment]:
 
 
 def _label(experiments: Sequence[Experiment]) -> None:
-    """Name each experiment by the first few settings that tell all of them apart."""
+    """Name each experiment by its model, and by as few other settings as tell them all apart."""
     keys: list[str] = []
 
     def distinct(by: Sequence[str]) -> int:
         return len({tuple(e.settings[key] for key in by) for e in experiments})
 
     for key in experiments[0].settings if experiments else ():
-        if distinct([*keys, key]) > distinct(keys):
+        if key in MODEL_KEYS or distinct([*keys, key]) > distinct(keys):
             keys.append(key)
     for experiment in experiments:
         own, shared = experiment.settings, experiment.runs[0].settings
@@ -113,12 +115,17 @@ def _repeats(runs: Sequence[Record]) -> int:
 
 def _comparable_settings(runs: Sequence[Record]) -> dict[str, dict[str, str]]:
     """Return each run's settings as text. Data that has only moved keeps its first place."""
-    settings, places = {}, dict[str, str]()
+    settings = {run.name: {k: _text(v) for k, v in run.settings.items()} for run in runs}
+    first_places: dict[str, str] = {}
+    moves: dict[str, str] = {}
     for run in runs:
-        values = {k: _text(v) for k, v in run.settings.items() if k not in ("seed", "run_dir")}
-        if run.data is not None:
-            values["data.root"] = places.setdefault(run.data, values["data.root"])
-        settings[run.name] = values | {"folder": str(Path(run.name).parent), "run": run.name}
+        # A fingerprint may depend on the seed, so one match speaks for every run at that place.
+        root = settings[run.name]["data.root"]
+        if run.data is not None and (first := first_places.setdefault(run.data, root)) != root:
+            moves.setdefault(root, moves.get(first, first))
+    for name, values in settings.items():
+        root = moves.get(values["data.root"], values["data.root"])
+        values |= {"data.root": root, "folder": str(Path(name).parent), "run": name}
     return settings
 
 

@@ -17,11 +17,11 @@ MATRIX_KEY = b'"confusion": '
 
 def skim_history(history: History) -> list[Row]:
     """Return evenly spaced rows, evenly spaced validations, and the last row."""
-    if (last := history.last_row()) is None:
-        return []
     with _mapped(history.path) as content:
         lines = {*_spaced_lines(content, b""), *_spaced_lines(content, b'"val/accuracy"')}
-    rows = [*json.loads(b"[%b]" % b",".join(line for line in lines if line.strip())), last]
+    rows = [json.loads(line) for line in lines if line.strip()]
+    if last := history.last_row():
+        rows.append(last)
     return [row for _, row in sorted({row["step"]: row for row in rows}.items())]
 
 
@@ -61,5 +61,8 @@ def _spaced_lines(content: Content, marker: bytes) -> Iterator[bytes]:
 
 @contextmanager
 def _mapped(path: Path) -> Iterator[Content]:
+    if not path.stat().st_size:  # which cannot be mapped
+        yield b""
+        return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         yield content

@@ -10,6 +10,7 @@ from lit_ceq.report.records import METRICS, Record, Shares
 
 GROUP_METRICS = ("accuracy", "balanced_accuracy")
 MAX_GROUP_COLUMNS = 30
+MAX_LEADING_SETTINGS = 3  # more would push the scores out of view
 
 
 class Cell(NamedTuple):
@@ -32,6 +33,7 @@ class Table:
     title: str
     experiments: Sequence[Experiment]
     columns: list[Column]
+    labelled: bool = True  # or else its first columns say what each row is
 
     def __post_init__(self) -> None:
         self.columns = [c for c in self.columns if any(x.order is not None for x in c.cells)]
@@ -43,17 +45,19 @@ class Table:
 
 
 def overview(experiments: Sequence[Experiment]) -> Table:
-    columns = [
+    settings = [
         Column(key, [_setting(e.settings[key]) for e in experiments], numeric=False)
         for key in (experiments[0].settings if experiments else ())
     ]
-    columns += [
+    results = [
         *_split_columns(experiments, METRICS),
         Column("n", [_seed_count(e.runs) for e in experiments]),
         Column("Parameters", [_count(r.parameters for r in e.runs) for e in experiments]),
         Column("Images/s", [_count(r.speed for r in e.runs) for e in experiments]),
     ]
-    return Table("Scores", experiments, columns)
+    if 0 < len(settings) <= MAX_LEADING_SETTINGS:
+        return Table("Scores", experiments, settings + results, labelled=False)
+    return Table("Scores", experiments, results + settings)
 
 
 def calibration_table(experiments: Sequence[Experiment]) -> Table:

@@ -41,10 +41,10 @@ def test_a_repeated_seed_never_counts_twice(tmp_path):
 
 
 def test_other_data_is_another_experiment_and_moved_data_is_not(tmp_path):
-    for seed, root in enumerate(["/here", "/other", "/there"]):
+    for seed, root in enumerate(["/here", "/other", "/there", "/there"]):
         run = write_run(tmp_path / str(seed), seed, settings={"data.root": root})
     run.update_record(data="/here")
-    assert experiments_in(tmp_path) == [({"data.root": "/here"}, 2), ({"data.root": "/other"}, 1)]
+    assert experiments_in(tmp_path) == [({"data.root": "/here"}, 3), ({"data.root": "/other"}, 1)]
 
 
 def test_a_run_from_before_a_key_and_the_bins_existed_shows_whole(tmp_path):
@@ -111,6 +111,14 @@ def test_skimming_keeps_rare_validations_and_the_last_row(tmp_path):
     assert len(skimmed) < 2 * MAX_POINTS
     assert (skimmed[0], skimmed[-1]) == (rows[0], rows[-1])
     assert [r for r in skimmed if len(r) > 1] == [r for r in rows if len(r) > 1]
+
+
+def test_an_empty_history_or_a_blank_last_line_is_no_damage(tmp_path):
+    history = write_run(tmp_path / "run").history
+    history.path.write_text(history.path.read_text() + "\n")
+    assert len(skim_history(history)) == 20
+    history.path.write_text("")
+    assert skim_history(history) == []
 
 
 def test_skimming_is_not_misled_by_names(tmp_path):
