@@ -2,15 +2,24 @@
 
 import math
 import re
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from lit_ceq.errors import UserError, unknown
 
-ModelName = Literal["z2cnn", "resnet18", "resnet34", "resnet50"]
 Stem = Literal["standard", "paper"]
 ColorSpace = Literal["hsv", "hsl"]
+Edges = Literal["clip", "reflect"]
+FrameName = Literal["hue", "stain", "gray"]
+Encoding = Literal["rgb", "linear_rgb", "hsv", "lab"]
+Reduction = Literal["max", "mean"]
+Head = Literal["invariant", "color"]
+ExportFormat = Literal["safetensors", "onnx", "pt2"]
 
-FACTOR_KINDS = ("hue", "sat", "lum")
+EXPORT_FORMATS: tuple[ExportFormat, ...] = get_args(ExportFormat)
+MODELS = ("z2cnn", "resnet18", "resnet34", "resnet50", "mlp")
+TIMM = "timm/"
+COLOR_KINDS = ("hue", "sat", "lum")
+SPATIAL_ORDERS = {"p4": 4, "p4m": 8}
 MAX_GROUP_ORDER = 128
 PUBLISHED_STEP = 25 / 255
 
@@ -31,32 +40,49 @@ class FactorName(NamedTuple):
     order: int
 
 
-def parse_group(name: str) -> list[FactorName]:
-    """Split a group's name into its factors.
+def check_model(name: str, pretrained: bool | str, encoding: str) -> None:
+    if name not in MODELS and not name.startswith(TIMM):
+        raise unknown("model", name, [*MODELS, f"{TIMM}<name>"])
+    if encoding not in get_args(Encoding):
+        raise unknown("encoding", encoding, get_args(Encoding))
+    if pretrained and not name.startswith(TIMM):
+        raise UserError(
+            f"{name} has no pretrained weights. Use a timm model, such as timm/resnet18, or set "
+            "pretrained to false."
+        )
+    if pretrained and encoding != "rgb":
+        raise UserError(f"Pretrained weights expect the encoding rgb, not {encoding}.")
 
-    >>> parse_group("hue4-sat3")
-    [FactorName(kind='hue', order=4), FactorName(kind='sat', order=3)]
+
+def parse_group(name: str, edges: Edges = "clip") -> list[FactorName]:
+    """Split a group's name into its factors, with the spatial one last.
+
+    >>> parse_group("p4m-sat3")
+    [FactorName(kind='sat', order=3), FactorName(kind='p4m', order=8)]
     """
     if name.lower() == "none":
         return []
-    factors = [_parse_factor(part) for part in name.lower().split("-")]
-    if len({factor.kind for factor in factors}) < len(factors):
+    factors = [_parse_factor(part, edges) for part in name.lower().split("-")]
+    kinds = {"turns" if factor.kind in SPATIAL_ORDERS else factor.kind for factor in factors}
+    if len(kinds) < len(factors):
         raise UserError(f"Group {name!r} names a kind of factor twice.")
     if math.prod(factor.order for factor in factors) > MAX_GROUP_ORDER:
         raise UserError(f"Group {name!r} has more than {MAX_GROUP_ORDER} elements, the limit.")
-    return factors
+    return sorted(factors, key=lambda factor: factor.kind in SPATIAL_ORDERS)
 
 
-def _parse_factor(part: str) -> FactorName:
+def _parse_factor(part: str, edges: Edges) -> FactorName:
+    if part in SPATIAL_ORDERS:
+        return FactorName(part, SPATIAL_ORDERS[part])
     digits = re.search(r"[1-9]\d*", part)
     order = int(digits[0]) if digits else 3
-    choices = [f"{kind}{order}" for kind in FACTOR_KINDS]
+    choices = [f"{kind}{order}" for kind in COLOR_KINDS]
     if part not in choices:
-        valid = [f"{kind}{order if kind == 'hue' else order | 1}" for kind in FACTOR_KINDS]
-        error = unknown("group factor", part, [*valid, "none"])
+        valid = [f"{kind}{order if kind == 'hue' else order | 1}" for kind in COLOR_KINDS]
+        error = unknown("group factor", part, [*valid, *SPATIAL_ORDERS, "none"])
         raise UserError(f"{error} Join factors with '-', as in hue4-sat3.")
-    kind = FACTOR_KINDS[choices.index(part)]
-    if kind != "hue" and order % 2 == 0:
+    kind = COLOR_KINDS[choices.index(part)]
+    if kind != "hue" and edges == "clip" and order % 2 == 0:
         raise UserError(
             f"{part!r} has no middle step for the unshifted image. Use an odd count, "
             f"such as {kind}{order + 1}."

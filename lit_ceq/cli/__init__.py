@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from cyclopts import App, Parameter
 
-from lit_ceq.cli import cluster, models, runs
+from lit_ceq.cli import cluster, export, models, preview, report, runs
 from lit_ceq.errors import UserError
 from lit_ceq.progress import say
 from lit_ceq.runs.stopping import Stopped, handling_stop_signals, stop_now
@@ -17,8 +17,8 @@ app = App(
     default_parameter=Parameter(negative=()),
 )
 COMMANDS: tuple[Callable[..., None], ...] = (
-    *(runs.train, runs.sweep, runs.reproduce, runs.prepare),
-    *(models.evaluate, models.predict),
+    *(runs.train, runs.sweep, runs.reproduce, runs.prepare, preview.preview),
+    *(models.evaluate, models.predict, export.export, report.report),
     *(runs.table, cluster.status, cluster.requeue, cluster.workspace),
 )
 for position, command in enumerate(COMMANDS):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lit_ceq.color.shifts import shift_hue
+from lit_ceq.color.spaces import luma
 from lit_ceq.errors import UserError
 from lit_ceq.names import parse_augmentation
 
-LUMA = (0.299, 0.587, 0.114)
 # Optical densities of hematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
 STAINS = ((0.65, 0.70, 0.29), (0.07, 0.99, 0.11), (0.27, 0.57, 0.78))
 
@@ -50,15 +50,15 @@ def rot90(images: Tensor, chance: float) -> Tensor:
 
 
 def grayscale(images: Tensor, chance: float) -> Tensor:
-    return _sometimes(chance, _luma(images), images)
+    return _sometimes(chance, luma(images), images)
 
 
 def color_jitter(images: Tensor, strength: float) -> Tensor:
     """Scale brightness, contrast and saturation by 1 ± strength; turn hue by ± strength / 2."""
     images = (images * (1 + _noise(images, strength))).clamp(0, 1)
-    mean = _luma(images).mean((2, 3), keepdim=True)
+    mean = luma(images).mean((2, 3), keepdim=True)
     images = torch.lerp(images, mean, _noise(images, strength)).clamp(0, 1)
-    images = torch.lerp(images, _luma(images), _noise(images, strength)).clamp(0, 1)
+    images = torch.lerp(images, luma(images), _noise(images, strength)).clamp(0, 1)
     return shift_hue(images, _noise(images, strength / 2).flatten())
 
 
@@ -94,8 +94,3 @@ def _noise(images: Tensor, size: float, channels: int = 1) -> Tensor:
 def _sometimes(chance: float, changed: Tensor, images: Tensor) -> Tensor:
     chosen = torch.rand(len(images), 1, 1, 1, device=images.device) < chance
     return torch.where(chosen, changed, images)
-
-
-def _luma(images: Tensor) -> Tensor:
-    red, green, blue = images.split(1, dim=1)
-    return LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue

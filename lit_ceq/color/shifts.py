@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lit_ceq.color.spaces import from_cylinder, to_cylinder
-from lit_ceq.names import ColorSpace
+from lit_ceq.names import ColorSpace, Edges
 
 Amount = float | Tensor
 
@@ -18,6 +18,8 @@ def check_rgb(images: Tensor) -> None:
         raise ValueError(f"Expected RGB as (..., 3, height, width), got {tuple(images.shape)}.")
     if not images.is_floating_point():
         raise ValueError(f"{RANGE_MESSAGE} Got {images.dtype}.")
+    if torch.compiler.is_exporting():
+        return  # ONNX has no assertions
     low, high = images.detach().amin(), images.detach().amax()
     in_range = (low >= -ROUNDING_SLACK) & (high <= 1 + ROUNDING_SLACK)
     if images.device.type != "cpu" or torch.compiler.is_compiling():
@@ -32,21 +34,22 @@ def shift_color(
     saturation: Amount | None = None,
     luminance: Amount | None = None,
     space: ColorSpace = "hsv",
+    edges: Edges = "clip",
 ) -> Tensor:
     """Shift RGB images, (..., 3, height, width) in [0, 1].
 
-    Hue is in turns and wraps. Saturation and luminance are added and clipped to [0, 1]. Gray
-    stays gray, since it has no hue to saturate. An amount is a number, or a tensor that
-    broadcasts with the leading dimensions, such as one amount per image.
+    Hue is in turns and wraps. Saturation and luminance are added, and clipped or reflected at
+    0 and 1. Gray stays gray, since it has no hue to saturate. An amount is a number, or a tensor
+    that broadcasts with the leading dimensions, such as one amount per image.
     """
     check_rgb(images)
     h, s, lum = to_cylinder(images, space)
     if hue is not None:
         h = h + _per_pixel(hue)
     if saturation is not None:
-        s = (s + _per_pixel(saturation)).clamp(0, 1) * (s > 0)
+        s = _bounded(s + _per_pixel(saturation), edges) * (s > 0)
     if luminance is not None:
-        lum = (lum + _per_pixel(luminance)).clamp(0, 1)
+        lum = _bounded(lum + _per_pixel(luminance), edges)
     return from_cylinder(h, s, lum, space).to(images.dtype)
 
 
@@ -66,6 +69,10 @@ def shift_saturation(images: Tensor, amount: Amount, space: ColorSpace = "hsv") 
 
 def shift_luminance(images: Tensor, amount: Amount, space: ColorSpace = "hsv") -> Tensor:
     return shift_color(images, luminance=amount, space=space)
+
+
+def _bounded(values: Tensor, edges: Edges) -> Tensor:
+    return values.clamp(0, 1) if edges == "clip" else (values - 2 * (values / 2).round()).abs()
 
 
 def _per_pixel(amount: Amount) -> Amount:

@@ -8,6 +8,7 @@ from lit_ceq.names import ColorSpace
 
 # Below this, chroma is rounding error. One level of a 16-bit image is 15 times as much.
 GRAY_CHROMA = 1e-6
+LUMA = (0.299, 0.587, 0.114)
 
 
 def to_cylinder(rgb: Tensor, space: ColorSpace) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,6 +67,12 @@ def hsv_to_rgb(hsv: Tensor) -> Tensor:
 def hsl_to_rgb(hsl: Tensor) -> Tensor:
     """Convert (..., 3, height, width)."""
     return _stack_to_rgb(hsl, "hsl")
+
+
+def luma(rgb: Tensor) -> Tensor:
+    """Return the gray that looks as bright, as (..., 1, height, width)."""
+    red, green, blue = rgb.split(1, dim=-3)
+    return LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue
 
 
 def _stack_to_rgb(stack: Tensor, space: ColorSpace) -> Tensor:

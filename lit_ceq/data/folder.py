@@ -1,8 +1,10 @@
 """Users' own images: class folders, split folders or a manifest. See docs/images.md."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from lit_ceq.data.cache import PackedImages, Source, pack, version_of
@@ -39,7 +41,16 @@ class ImageFolder(ImageDataModule):
             samples.loc[self._choose_validation(samples), "split"] = "val"
         _report_leaks(samples, files)
         _report_unvalidated(samples, classes)
-        return make_corpus(images, samples, _score_groups(samples), classes)
+        corpus = make_corpus(images, samples, _score_groups(samples), classes)
+        if self.config.hue_shifted_test:
+            corpus.splits["test_hue_shifted"] = self._hue_shifted_test(corpus)
+        return corpus
+
+    def _hue_shifted_test(self, corpus: Corpus) -> Split:
+        if (test := corpus.splits.get("test")) is None:
+            raise UserError(f"data.hue_shifted_test needs a test split in {self.config.root}.")
+        turns = np.random.default_rng(self.seed).random(len(test), np.float32)
+        return replace(test, hue_shifts=turns)
 
     def _choose_validation(self, samples: pd.DataFrame) -> pd.Index:
         fraction = self.config.val_fraction
@@ -63,6 +74,14 @@ class ImageFolder(ImageDataModule):
             )
         say(f"Held out {held.sum():,} of {len(train):,} images as val, drawn by {unit}")
         return train.index[held]
+
+
+def list_domains(path: Path) -> list[str]:
+    """Return the domains that have images to train on."""
+    _, samples = list_labelled(find_labelled(path))
+    if "split" in samples:
+        samples = samples[samples["split"] == "train"]
+    return sorted(samples["domain"].unique()) if "domain" in samples else []
 
 
 def read_labelled(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from lit_ceq.color import hsv_to_rgb
@@ -30,6 +31,7 @@ CHECKSUMS = {
     "t10k-labels-idx1-ubyte": "ec29112dd5afa0611ce80d1b7f02629c",
 }
 FULL_COUNTS = (60_000, 10_000)
+PRIMARIES = ("red", "green", "blue")
 
 
 class HueShiftMNIST(ImageDataModule):
@@ -37,6 +39,10 @@ class HueShiftMNIST(ImageDataModule):
 
     def read(self) -> Corpus:
         (images, labels), (test_images, test_labels) = self._digits()
+        content = b"".join(part.tobytes() for part in (images, labels, test_images, test_labels))
+        if self.config.rotate_digits:
+            random = np.random.default_rng([self.seed, 5])
+            images, test_images = _rotated(images, random), _rotated(test_images, random)
         order = np.random.default_rng(self.seed).permutation(len(labels))
         held = min(max(round(self.config.val_fraction * len(order)), 1), len(order) - 1)
         tests, hues = np.arange(len(test_labels)), self.config.hues
@@ -50,10 +56,15 @@ class HueShiftMNIST(ImageDataModule):
         for stream, (name, (gray, digits, rows, (low, high))) in enumerate(parts.items(), 1):
             degrees = np.random.default_rng([self.seed, stream]).uniform(low, high, len(rows))
             targets = digits[rows].astype(np.int64)
+            if self.config.label_colors:
+                nearest = np.round(degrees / 120).astype(np.int64) % len(PRIMARIES)
+                targets = targets * len(PRIMARIES) + nearest
             splits[name] = Split(gray[..., None], rows, targets, tints=_pure_colors(degrees))
-        content = b"".join(part.tobytes() for part in (images, labels, test_images, test_labels))
+        classes = [str(digit) for digit in range(10)]
+        if self.config.label_colors:
+            classes = [f"{color} {digit}" for digit in classes for color in PRIMARIES]
         return Corpus(
-            classes=[str(digit) for digit in range(10)],
+            classes=classes,
             splits=splits,
             fingerprint=hashlib.sha256(content).hexdigest(),
             subset=(len(labels), len(test_labels)) != FULL_COUNTS,
@@ -88,6 +99,18 @@ def _pure_colors(degrees: NDArray[np.float64]) -> NDArray[np.float32]:
     hsv = torch.ones(len(degrees), 3, 1, 1)
     hsv[:, 0, 0, 0] = torch.from_numpy(degrees / 360)
     return hsv_to_rgb(hsv).flatten(1).numpy()
+
+
+def _rotated(digits: NDArray[np.uint8], random: np.random.Generator) -> NDArray[np.uint8]:
+    """Turn each digit by its own angle, drawn from the whole circle."""
+    parts = []
+    for part in torch.tensor(digits)[:, None].split(4096):
+        angles = torch.from_numpy(random.uniform(0, 2 * math.pi, len(part))).float()
+        cos, sin, zero = angles.cos(), angles.sin(), torch.zeros(len(part))
+        matrices = torch.stack([cos, -sin, zero, sin, cos, zero], 1).view(-1, 2, 3)
+        grid = F.affine_grid(matrices, list(part.shape), align_corners=False)
+        parts.append(F.grid_sample(part.float(), grid, align_corners=False).round().byte())
+    return torch.cat(parts)[:, 0].numpy()
 
 
 def _read_digits(folder: Path, prefix: str) -> Digits:

@@ -11,6 +11,7 @@ SOURCES = {
     "mnist5k": "lit_ceq.data.mnist:HueShiftMNIST5k",
     "camelyon17": "lit_ceq.data.camelyon17:Camelyon17",
     "folder": "lit_ceq.data.folder:ImageFolder",
+    "colors": "lit_ceq.data.colors:NamedColors",
 }
 
 

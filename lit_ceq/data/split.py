@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_ceq.color import shift_hue
+
 
 class ImageStore(Protocol):
     """uint8 images of one size, as (count, height, width, channels). An array will do."""
@@ -24,6 +26,7 @@ class Batch(TypedDict):
     labels: Tensor
     positions: Tensor  # of the samples within their split
     tints: NotRequired[Tensor]  # (batch, 3), the colors of gray images
+    hue_shifts: NotRequired[Tensor]  # (batch,), in turns
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Split:
     labels: NDArray[np.int64]
     groups: Mapping[str, NDArray[np.str_]] = field(default_factory=dict)
     tints: NDArray[np.float32] | None = None
+    hue_shifts: NDArray[np.float32] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -51,6 +55,8 @@ class Split:
         )
         if self.tints is not None:
             batch["tints"] = torch.from_numpy(self.tints[positions])
+        if self.hue_shifts is not None:
+            batch["hue_shifts"] = torch.from_numpy(self.hue_shifts[positions])
         return batch
 
 
@@ -80,4 +86,6 @@ def pixels_to_rgb(pixels: Tensor) -> Tensor:
 def to_rgb(batch: Batch) -> Tensor:
     """Return the batch as float32 RGB in [0, 1], (batch, 3, height, width)."""
     images = pixels_to_rgb(batch["images"])
-    return images * batch["tints"][:, :, None, None] if "tints" in batch else images
+    if "tints" in batch:
+        images = images * batch["tints"][:, :, None, None]
+    return shift_hue(images, batch["hue_shifts"]) if "hue_shifts" in batch else images

@@ -6,12 +6,26 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
+from lit_ceq.color.encodings import encode
 from lit_ceq.errors import UserError, unknown
+from lit_ceq.models.layers import Backbone
 from lit_ceq.models.memory import keep_freed_memory
+from lit_ceq.models.mlp import MLP
 from lit_ceq.models.resnet import ResNet
 from lit_ceq.models.z2cnn import Z2CNN
-from lit_ceq.names import PUBLISHED_STEP, ColorSpace, ModelName, Stem
-from lit_ceq.nn import Group, GroupPool, Lift
+from lit_ceq.names import (
+    PUBLISHED_STEP,
+    TIMM,
+    ColorSpace,
+    Edges,
+    Encoding,
+    FrameName,
+    Head,
+    Reduction,
+    Stem,
+    check_model,
+)
+from lit_ceq.nn import Frame, Group, GroupPool, Lift
 
 
 class Classifier(nn.Module):
@@ -24,25 +38,42 @@ class Classifier(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(
-        self, group: Group, backbone: nn.Module, head: nn.Module, arguments: dict[str, Any]
-    ) -> None:
+    def __init__(self, group: Group, backbone: Backbone, arguments: dict[str, Any]) -> None:
         super().__init__()
         self.group, self.arguments = group, arguments
         self.classes: list[str] = arguments["classes"]
-        self.input_size: tuple[int, int] | None = arguments["input_size"]
-        self.lift = Lift(group)
-        self.register_buffer("mean", torch.full((3, 1, 1), 0.5))
-        self.register_buffer("deviation", torch.full((3, 1, 1), 0.5))
-        self.backbone, self.pool, self.head = backbone, GroupPool(group), head
+        size = arguments["input_size"]
+        self.input_size: tuple[int, int] | None = size and tuple(size)  # JSON has only lists
+        self.encoding, self.sees_color = arguments["encoding"], arguments["head"] == "color"
+        self.frame, self.lift = Frame(arguments["frame"], group), Lift(group)
+        for name, values in (("mean", backbone.mean), ("deviation", backbone.deviation)):
+            self.register_buffer(name, torch.tensor(values).view(3, 1, 1))
+        self.backbone, self.pool = backbone, GroupPool(group, arguments["pool"])
+        width = backbone.out_channels
+        if self.sees_color:
+            width = width * group.order // group.turns + self.frame.pose_size
+        has_logits = isinstance(backbone, Z2CNN) and not self.sees_color
+        self.head = nn.Identity() if has_logits else nn.Linear(width, len(self.classes))
 
     def forward_features(self, images: Tensor) -> Tensor:
         """Return the equivariant feature maps, (order × batch, channels, height, width)."""
-        # Normalizing before the lift would break equivariance. After it, any constants are safe.
-        return self.backbone((self.lift(images) - self.mean) / self.deviation)
+        return self._features(self.frame(images))
+
+    def embed(self, images: Tensor) -> Tensor:
+        """Return what the head sees, (batch, features)."""
+        framed, pose = self.frame.with_pose(images)
+        vectors = self.backbone.summarize(self._features(framed))
+        if self.sees_color:
+            return torch.cat([self.pool.by_color(vectors).flatten(1), pose.to(vectors.dtype)], 1)
+        return self.pool(vectors)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.pool(self.forward_features(images).mean((2, 3))))
+        return self.head(self.embed(images))
+
+    def _features(self, framed: Tensor) -> Tensor:
+        # Normalizing before the lift would break equivariance. After it, any constants are safe.
+        copies = encode(self.lift(framed), self.encoding)
+        return self.backbone((copies - self.mean) / self.deviation)
 
 
 def create_model(
@@ -50,46 +81,65 @@ def create_model(
     group: str = "none",
     num_classes: int | None = None,
     *,
+    frame: FrameName | None = None,
+    pretrained: bool | str = False,
+    head: Head = "invariant",
+    pool: Reduction | None = None,
+    encoding: Encoding = "rgb",
     stem: Stem = "standard",
     width: int | None = None,
     space: ColorSpace = "hsv",
     step: float = PUBLISHED_STEP,
+    edges: Edges = "clip",
     classes: Sequence[str] | None = None,
     input_size: tuple[int, int] | None = None,
 ) -> Classifier:
-    """Build a classifier with fresh weights, for ``classes``, ``num_classes`` or ten classes.
+    """Build a classifier for ``classes``, ``num_classes`` or ten classes.
 
-    ``width`` is that of the plain network's first layer; a group divides it by √order.
-    ``space`` and ``step`` define the saturation and luminance factors.
+    ``width`` is that of the plain network's first layer; a group divides it by √order. A model
+    named ``timm/<name>`` keeps its own widths and stem, and ``pretrained`` loads its weights from
+    the hub or from a file. ``space``, ``step`` and ``edges`` define the saturation and luminance
+    factors. With ``head="color"``, the head sees each color copy and the frame's pose.
 
     >>> model = create_model("z2cnn", group="hue3")
     >>> sum(parameter.numel() for parameter in model.parameters())
     22658
     """
-    if name not in get_args(ModelName):
-        raise unknown("model", name, get_args(ModelName))
+    check_model(name, pretrained, encoding)
+    if head not in get_args(Head):
+        raise unknown("head", head, get_args(Head))
     if classes is None:
         classes = [str(index) for index in range(10 if num_classes is None else num_classes)]
     if num_classes not in (None, len(classes)) or not classes:
         raise UserError(f"num_classes={num_classes} does not fit the classes {list(classes)}.")
     keep_freed_memory()
-    symmetry = Group(group, space, step)
+    # An edge gain would scale the pretrained features of the outer copies at every layer.
+    symmetry = Group(group, space, step, edges, edge_gain=not name.startswith(TIMM))
     sized = {} if width is None else {"width": width}
-    backbone: nn.Module
-    head: nn.Module
-    if name == "z2cnn":
-        backbone, head = Z2CNN(symmetry, len(classes), **sized), nn.Identity()
+    backbone: Backbone
+    if name.startswith(TIMM):
+        from lit_ceq.models.timm_backbone import TimmBackbone  # timm takes a second to import
+
+        backbone = TimmBackbone(symmetry, name.removeprefix(TIMM), pretrained)
+    elif name == "z2cnn":
+        backbone = Z2CNN(symmetry, len(classes), **sized)
+    elif name == "mlp":
+        backbone = MLP(symmetry, **sized)
     else:
         backbone = ResNet(symmetry, name, stem, **sized)
-        head = nn.Linear(backbone.out_channels, len(classes))
     arguments = {
         "name": name,
         "group": group,
+        "frame": frame,
+        "head": head,
+        "pool": pool or backbone.reduction,
+        "encoding": encoding,
         "stem": stem,
         "width": width,
         "space": space,
         "step": step,
+        "edges": edges,
         "classes": [str(label) for label in classes],
         "input_size": input_size,
     }
-    return Classifier(symmetry, backbone, head, arguments)
+    return Classifier(symmetry, backbone, arguments)

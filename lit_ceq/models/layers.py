@@ -2,9 +2,31 @@
 
 import math
 
-from torch import nn
+from torch import Tensor, nn
 
+from lit_ceq.names import Reduction
 from lit_ceq.nn import Group, GroupBatchNorm2d, GroupConv2d
+
+
+class Backbone(nn.Module):
+    """Maps normalized copies, (order × batch, 3, height, width), to equivariant feature maps.
+
+    ``mean`` and ``deviation`` are the normalization that it expects, and ``reduction`` is the
+    way of pooling over the group that suits it.
+    """
+
+    out_channels: int
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    deviation: tuple[float, ...] = (0.5, 0.5, 0.5)
+    reduction: Reduction = "max"
+
+    def summarize(self, maps: Tensor) -> Tensor:
+        """Pool over space, to (order × batch, out_channels)."""
+        return maps.mean((2, 3))
+
+    def early_layers(self) -> list[nn.Module]:
+        """Return the layers whose outputs' statistics hold an image's style."""
+        return []
 
 
 def level_width(width: int, group: Group) -> int:

@@ -3,9 +3,9 @@
 from torch import Tensor, nn
 
 from lit_ceq.errors import unknown
-from lit_ceq.models.layers import ConvNorm, level_width
+from lit_ceq.models.layers import Backbone, ConvNorm, level_width
 from lit_ceq.names import Stem
-from lit_ceq.nn import Group
+from lit_ceq.nn import Group, GroupMaxPool2d
 
 # Blocks per stage, and how much wider a block's output is than its inside.
 RESNETS = {
@@ -40,7 +40,7 @@ class Block(nn.Module):
         return self.branch(features).add_(self.shortcut(features)).relu_()
 
 
-class ResNet(nn.Sequential):
+class ResNet(nn.Sequential, Backbone):
     """The stem and four stages. ``width`` is the first stage's, in the plain network."""
 
     def __init__(self, group: Group, name: str, stem: Stem, width: int = 64) -> None:
@@ -57,11 +57,14 @@ class ResNet(nn.Sequential):
             self.add_module(f"stage{stage + 1}", blocks)
         self.out_channels = channels
 
+    def early_layers(self) -> list[nn.Module]:
+        return list(self)[1:3]
+
 
 def _stem(group: Group, stem: Stem, channels: int) -> nn.Module:
     if stem == "paper":
         return nn.Sequential(ConvNorm(group, 3, channels, 3, 1, 1), nn.ReLU(inplace=True))
     if stem == "standard":
         convolution = ConvNorm(group, 3, channels, 7, 2, 3)
-        return nn.Sequential(convolution, nn.MaxPool2d(3, 2, 1), nn.ReLU(inplace=True))
+        return nn.Sequential(convolution, GroupMaxPool2d(group, 3, 2, 1), nn.ReLU(inplace=True))
     raise unknown("stem", stem, ["standard", "paper"])

@@ -3,13 +3,13 @@
 from torch import Tensor, nn
 
 from lit_ceq.errors import UserError
-from lit_ceq.models.layers import ConvNorm, level_width
-from lit_ceq.nn import Group
+from lit_ceq.models.layers import Backbone, ConvNorm, level_width
+from lit_ceq.nn import Group, GroupMaxPool2d
 
 SMALLEST_SIDE = 28
 
 
-class Z2CNN(nn.Sequential):
+class Z2CNN(nn.Sequential, Backbone):
     """Six 3×3 convolutions and a 4×4 one, whose channels are the classes."""
 
     def __init__(self, group: Group, num_classes: int, width: int = 20) -> None:
@@ -19,9 +19,13 @@ class Z2CNN(nn.Sequential):
         for depth in range(6):
             self.append(ConvNorm(group, width if depth else 3, width, 3, bias=bias))
             if depth == 1:
-                self.append(nn.MaxPool2d(2))  # commutes with the ReLU, and quarters its work
+                self.append(GroupMaxPool2d(group, 2))  # before the ReLU, which quarters its work
             self.append(nn.ReLU(inplace=True))
         self.append(ConvNorm(group, width, num_classes, 4, bias=bias))
+        self.out_channels = num_classes
+
+    def early_layers(self) -> list[nn.Module]:
+        return [self[1], self[4]]  # the first two ReLUs
 
     def forward(self, input: Tensor) -> Tensor:
         height, width = input.shape[-2:]

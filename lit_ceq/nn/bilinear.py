@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_ceq.nn.groups import Factor, convolution_table
+from lit_ceq.nn.groups import Cycle, convolution_table
 
 
 class BilinearForm(NamedTuple):
@@ -21,18 +21,18 @@ class BilinearForm(NamedTuple):
 
 
 @cache
-def bilinear_form(factors: tuple[Factor, ...]) -> BilinearForm:
+def bilinear_form(factors: tuple[Cycle, ...]) -> BilinearForm:
     """Return a product group's form: the Kronecker product of its factors' forms.
 
     >>> from lit_ceq.nn import Group
-    >>> [len(bilinear_form(Group(g).factors).inputs) for g in ("hue3", "sat3", "hue4-sat3")]
+    >>> [len(bilinear_form(Group(g).colors).inputs) for g in ("hue3", "sat3", "hue4-sat3")]
     [4, 5, 25]
     """
     forms = [_factor_form(factor) for factor in factors]
     return BilinearForm(*(reduce(torch.kron, matrices) for matrices in zip(*forms, strict=True)))
 
 
-def _factor_form(factor: Factor) -> BilinearForm:
+def _factor_form(factor: Cycle) -> BilinearForm:
     """Take a real Fourier transform over the factor's period, and solve for the weights.
 
     A window is a cyclic convolution of zero-padded input. That costs as many products as
@@ -47,7 +47,7 @@ def _factor_form(factor: Factor) -> BilinearForm:
     return BilinearForm(inputs, _without_dust(weights).contiguous(), outputs)
 
 
-def _waves(factor: Factor, sign: int) -> Tensor:
+def _waves(factor: Cycle, sign: int) -> Tensor:
     """Return (rank, order): one cosine per real frequency, and three per complex pair."""
     index = torch.arange(factor.order, dtype=torch.float64, device="cpu")
     waves = []

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_ceq.errors import unknown
-from lit_ceq.nn.groups import Factor, Group
+from lit_ceq.nn.groups import Factor, Group, Turns, turn
 from lit_ceq.nn.lift import Lift
 
 
@@ -18,12 +18,13 @@ def equivariance_error(
     *,
     along: str | None = None,
 ) -> float:
-    """Return the largest relative error of ``model`` when its input images change color.
+    """Return the largest relative error of ``model`` when its input images change color or turn.
 
     The images, RGB in [0, 1] and by default seeded noise, are shifted by every step of every
     factor, or only of the factor named by ``along``, such as "hue". Output with one row per
     image should stay the same. Output with one row per image and group element should move
-    along the group axis; elements that enter a window from outside are not compared.
+    along the group axis, and feature maps should turn with the image. Elements that enter a
+    window from outside are not compared.
 
     ``group`` defaults to that of the model's ``Lift``. The model keeps its mode and its state.
 
@@ -50,6 +51,8 @@ def equivariance_error(
         for element in range(factor.order):
             steps = images.new_tensor(element - factor.identity)
             expected, actual = reference, model(group.act(images, {factor.kind: steps}))
+            if isinstance(factor, Turns) and expected.ndim == 4:
+                expected = turn(expected, element)
             if len(reference) != len(images):
                 expected, actual = _aligned(expected, actual, group, axis, factor, element)
             errors.append((actual - expected).double().norm() / expected.double().norm())
@@ -71,7 +74,7 @@ def _aligned(
     before: Tensor, after: Tensor, group: Group, axis: int, factor: Factor, element: int
 ) -> tuple[Tensor, Tensor]:
     """Pair each position after a shift with the position that held its features before."""
-    target, source = factor.taps()[element].nonzero().to(before.device).T
+    target, source = factor.moved(element).nonzero().to(before.device).T
     orders = [factor.order for factor in group.factors]
     return (
         group.unfold(before).unflatten(0, orders).index_select(axis, source),

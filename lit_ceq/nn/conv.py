@@ -1,6 +1,7 @@
 """Group convolution."""
 
 import math
+from contextlib import nullcontext
 from typing import Literal
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from lit_ceq.errors import unknown
 from lit_ceq.nn.fast import FastGroupConv, Geometry, SpreadWeight, shared_transforms
-from lit_ceq.nn.groups import Group, convolution_table
+from lit_ceq.nn.groups import Group, convolution_table, turn
+from lit_ceq.nn.strides import centered
 
 Pair = int | tuple[int, int]
 Algorithm = Literal["auto", "dense", "fast"]
@@ -23,7 +25,8 @@ class GroupConv2d(nn.Module):
 
     Channels are counted per group element. ``weight`` stacks one ordinary filter bank per tap,
     as (order × out_channels, in_channels / groups, height, width), and the bias is shared by
-    all elements. The algorithms give the same result from the same weights.
+    all elements. The algorithms give the same result from the same weights. Turns act on the
+    filters too, so they are expanded densely under either algorithm.
 
     >>> GroupConv2d("hue3", 4, 8, 3, padding=1)(torch.rand(3 * 2, 4, 5, 5)).shape
     torch.Size([6, 8, 5, 5])
@@ -55,6 +58,9 @@ class GroupConv2d(nn.Module):
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = _pair(kernel_size)
         self.geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
+        pairs = (self.kernel_size, *self.geometry[:3])
+        if self.group.turns > 1 and any(down != across for down, across in pairs):
+            raise ValueError(f"{self.group} needs a square kernel, stride, padding and dilation.")
 
         order = self.group.order
         shape = (order * out_channels, in_channels // groups, *self.kernel_size)
@@ -65,24 +71,24 @@ class GroupConv2d(nn.Module):
             nn.Parameter(torch.empty(out_channels).uniform_(-bound, bound)) if bias else None
         )
 
-        gain, tap = convolution_table(self.group.factors).max(0)
+        fast = order > self.group.turns and (
+            self._fast_form_pays() if algorithm == "auto" else algorithm == "fast"
+        )
+        self.transforms = shared_transforms(self.group.colors, False) if fast else None
+        dense_factors = self.group.factors[len(self.group.colors) if fast else 0 :]
+        gain, tap = convolution_table(dense_factors).max(0)
         self.register_buffer("tap", tap.to(weight.device), persistent=False)
         self.register_buffer("gain", gain.to(weight), persistent=False)
         self.register_buffer("frozen_filters", None, persistent=False)
-        fast = order > 1 and (
-            self._fast_form_pays() if algorithm == "auto" else algorithm == "fast"
-        )
-        self.transforms = shared_transforms(self.group.factors, False) if fast else None
 
     def _fast_form_pays(self) -> bool:
         """Decide from the layer's shape alone, so that a resumed run decides the same."""
-        width = max(self.in_channels, self.out_channels) // self.geometry.groups
-        return self.group.order * width > WIDEST_DENSE
+        return self.group.order * max(self.in_channels, self.out_channels) > WIDEST_DENSE
 
     def compile_transforms(self) -> None:
         """Use compiled kernels for the fast form's transforms. They build on first use."""
         if self.transforms is not None:
-            self.transforms = shared_transforms(self.group.factors, True)
+            self.transforms = shared_transforms(self.group.colors, True)
 
     def freeze(self) -> None:
         """Expand or transform the weight once and for all. The layer can no longer train."""
@@ -91,39 +97,59 @@ class GroupConv2d(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         device, dtype = features.device.type, self.weight.dtype
-        if torch.is_autocast_enabled(device) and dtype != torch.float64:
+        mixed = torch.is_autocast_enabled(device)
+        if mixed and dtype != torch.float64:
             dtype = torch.get_autocast_dtype(device)
-        with torch.autocast(device, enabled=False):
+        with torch.autocast(device, enabled=False) if mixed else nullcontext():
             filters = self._filters() if self.frozen_filters is None else self.frozen_filters
             output = self._convolve(features.to(dtype), filters.to(dtype))
         return output if self.bias is None else output.add_(self.bias.to(dtype)[:, None, None])
 
     def _filters(self) -> Tensor:
-        if self.group.order == 1:
-            return self.weight
+        filters = self.weight
         if self.transforms is not None:
-            return SpreadWeight.apply(self.weight, self.transforms)
-        taps = self.weight.unflatten(0, (self.group.order, self.geometry.groups, -1))
-        links = taps[self.tap] * self.gain[:, :, None, None, None, None, None]
-        # From (output element, input element, conv group, out, in, ...) to conv2d's order.
-        return links.permute(2, 0, 3, 1, 4, 5, 6).flatten(3, 4).flatten(0, 2)
+            filters = SpreadWeight.apply(filters, self.transforms)
+        dense, turns = len(self.tap), self.group.turns
+        if dense == 1:
+            return filters
+        taps = filters.unflatten(0, (-1, dense, *self._channel_groups(self.out_channels)))
+        # Unlike indexing, index_select adds up its gradient in a fixed order.
+        links = taps.index_select(1, self.tap.flatten()).unflatten(1, (dense, dense))
+        if self.group.colors and self.transforms is None:
+            links = links * self.gain[:, :, None, None, None, None, None]
+        if turns > 1:
+            rows = links.unflatten(1, (-1, turns)).unbind(2)
+            links = torch.stack([turn(row, e) for e, row in enumerate(rows)], 2).flatten(1, 2)
+        # From (product, output element, input element, conv group, out, in, ...) to conv2d's order.
+        return links.permute(0, 3, 1, 4, 2, 5, 6, 7).flatten(4, 5).flatten(0, 3)
 
     def _convolve(self, features: Tensor, filters: Tensor) -> Tensor:
-        geometry, order = self.geometry, self.group.order
+        geometry, order, dense = self.geometry, self.group.order, len(self.tap)
         if order == 1:
             return F.conv2d(_channels_last(features), filters, None, *geometry)
+        self.group.unfold(features)  # refuses features that were never lifted
+        if self.group.turns > 1:
+            features, geometry = centered(features, self.kernel_size[0], geometry)
         if self.kernel_size == (1, 1) and geometry.padding == (0, 0) and geometry.stride != (1, 1):
             # Skipped pixels need no transform. Unlike a slice, this keeps gradients channels last.
             features = F.avg_pool2d(features, 1, geometry.stride)
             geometry = geometry._replace(stride=(1, 1))
-        pixels = self.group.unfold(features.permute(0, 2, 3, 1))
-        if self.transforms is not None:
-            return FastGroupConv.apply(features, filters, self.transforms, geometry)
-        # Dense: move the group beside the channels, convolve once, and move it back.
-        wide = torch.cat(pixels.unflatten(-1, (geometry.groups, -1)).unbind(), -1).flatten(3)
-        output = F.conv2d(wide.permute(0, 3, 1, 2), filters, None, *geometry).permute(0, 2, 3, 1)
-        elements = output.unflatten(-1, (geometry.groups, order, -1)).unbind(-2)
-        return torch.cat(elements).flatten(3).permute(0, 3, 1, 2)
+        if dense > 1:  # these elements move beside the channels for the convolution, and back
+            pixels = features.permute(0, 2, 3, 1).unflatten(0, (order // dense, dense, -1))
+            elements = pixels.unflatten(-1, self._channel_groups(self.in_channels)).unbind(1)
+            features = torch.cat(elements, -1).flatten(4).flatten(0, 1).permute(0, 3, 1, 2)
+        if self.transforms is None:
+            output = F.conv2d(features, filters, None, *geometry)
+        else:
+            output = FastGroupConv.apply(features, filters, self.transforms, geometry)
+        if dense == 1:
+            return output
+        pixels = output.permute(0, 2, 3, 1).unflatten(0, (order // dense, -1))
+        elements = pixels.unflatten(-1, (geometry.groups, dense, -1)).unbind(-2)
+        return torch.cat(elements, 1).flatten(4).flatten(0, 1).permute(0, 3, 1, 2)
+
+    def _channel_groups(self, channels: int) -> tuple[int, int]:
+        return self.geometry.groups, channels // self.geometry.groups
 
     def extra_repr(self) -> str:
         algorithm = "dense" if self.transforms is None else "fast"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_ceq.nn.bilinear import bilinear_form
-from lit_ceq.nn.groups import Factor
+from lit_ceq.nn.groups import Cycle
 from lit_ceq.nn.transform import Transform
 
 
@@ -25,7 +25,7 @@ class Geometry(NamedTuple):
 class Transforms:
     """A group's bilinear form, and the transposes that carry gradients back through it."""
 
-    def __init__(self, factors: tuple[Factor, ...], compiled: bool) -> None:
+    def __init__(self, factors: tuple[Cycle, ...], compiled: bool) -> None:
         self._arguments = (factors, compiled)
         form = bilinear_form(factors)
         self.rank, self.order = form.inputs.shape
@@ -39,7 +39,7 @@ class Transforms:
 
 
 @cache
-def shared_transforms(factors: tuple[Factor, ...], compiled: bool) -> Transforms:
+def shared_transforms(factors: tuple[Cycle, ...], compiled: bool) -> Transforms:
     """Return the one instance for all layers of a group, so that its kernels build once."""
     return Transforms(factors, compiled)
 
@@ -71,7 +71,7 @@ class FastGroupConv(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(features, filters)
         ctx.form, ctx.geometry = form, geometry
-        parts = spread(form.inputs, features).chunk(form.rank)
+        parts = spread(form.inputs, features).unflatten(0, (form.rank, -1)).unbind()
         pairs = zip(parts, filters.chunk(form.rank), strict=True)
         products = [F.conv2d(part, kernel, None, *geometry) for part, kernel in pairs]
         return gather(form.outputs, products).detach()  # not a view, so it may change in place

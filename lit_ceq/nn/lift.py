@@ -1,10 +1,11 @@
 """The way onto a group, and the way back off it."""
 
-from typing import Literal
+from typing import get_args
 
 from torch import Tensor, nn
 
 from lit_ceq.errors import unknown
+from lit_ceq.names import Reduction
 from lit_ceq.nn.groups import Group
 
 
@@ -35,14 +36,21 @@ class Lift(nn.Module):
 class GroupPool(nn.Module):
     """Reduce (order × batch, ...) to (batch, ...), which makes equivariant features invariant."""
 
-    def __init__(self, group: Group | str, reduction: Literal["max", "mean"] = "max") -> None:
+    def __init__(self, group: Group | str, reduction: Reduction = "max") -> None:
         super().__init__()
-        if reduction not in ("max", "mean"):
-            raise unknown("reduction", reduction, ["max", "mean"])
+        if reduction not in get_args(Reduction):
+            raise unknown("reduction", reduction, get_args(Reduction))
         self.group, self.reduction = Group.of(group), reduction
 
     def forward(self, features: Tensor) -> Tensor:
-        copies = self.group.unfold(features)
+        return self._reduce(self.group.unfold(features))
+
+    def by_color(self, features: Tensor) -> Tensor:
+        """Reduce over the turns alone, to (batch, colors, ...)."""
+        copies = self.group.unfold(features).unflatten(0, (-1, self.group.turns))
+        return self._reduce(copies.transpose(0, 1)).transpose(0, 1)
+
+    def _reduce(self, copies: Tensor) -> Tensor:
         return copies.amax(0) if self.reduction == "max" else copies.mean(0)
 
     def extra_repr(self) -> str:

@@ -27,6 +27,8 @@ class Transform:
 
     def __call__(self, parts: Tensor | Sequence[Tensor]) -> Tensor:
         """Map (columns, n), stacked or as a list, to (rows, n)."""
+        if torch.compiler.is_exporting():  # other runtimes would not fuse the unrolled sums
+            return self.matrix.to(parts[0].dtype) @ _stacked(parts)
         if torch.compiler.is_compiling():
             return self._unrolled(parts)
         if self.compiled and not torch.is_grad_enabled():
@@ -34,7 +36,7 @@ class Transform:
             if isinstance(parts, Tensor):
                 return self._kernel(parts.detach())
             return self._kernel([part.detach() for part in parts])
-        stacked = parts if isinstance(parts, Tensor) else torch.stack(list(parts))
+        stacked = _stacked(parts)
         key = (stacked.device, stacked.dtype)
         if key not in self._copies:
             with torch.inference_mode(False):
@@ -63,3 +65,7 @@ class Transform:
             "realize_opcount_threshold": MAX_UNROLLED_TERMS,
         }
         return torch.compile(traced.forward, dynamic=True, fullgraph=True, options=options)
+
+
+def _stacked(parts: Tensor | Sequence[Tensor]) -> Tensor:
+    return parts if isinstance(parts, Tensor) else torch.stack(list(parts))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_ceq.errors import UserError, unknown
-from lit_ceq.names import parse_augmentation, parse_group
+from lit_ceq.names import check_model, parse_augmentation, parse_group
 from lit_ceq.runs.folder import RunFolder
 from lit_ceq.runs.identity import PATH_KEYS, default_folder_name, settings
 from lit_ceq.runs.schema import Config
@@ -47,6 +47,7 @@ RULES: dict[str, Rule] = {
     "trainer.epochs": POSITIVE,
     "trainer.max_steps": POSITIVE,
     "trainer.val_every_n_steps": POSITIVE,
+    "trainer.style_mix": ("from 0 to 1", lambda x: 0 <= x <= 1),
     "trainer.devices": POSITIVE,
     "trainer.num_nodes": POSITIVE,
     "trainer.accumulate": POSITIVE,
@@ -71,10 +72,12 @@ def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     if "trainer.epochs" in changes:
         values.pop("trainer.max_steps", None)  # which would silently win
     config = build(Config, values | changes)
-    config.model.group = config.model.group.lower()
+    config.model.name, config.model.group = config.model.name.lower(), config.model.group.lower()
     check(config)
     config.data.root = _absolute(config.data.root)
     config.data.cache_dir = _absolute(config.data.cache_dir)
+    if isinstance(config.model.pretrained, str):
+        config.model.pretrained = str(_absolute(config.model.pretrained))
     config.run_dir = _absolute(
         config.run_dir or f"runs/{config.name}/{default_folder_name(config)}"
     )
@@ -86,7 +89,8 @@ def check(config: Config) -> None:
     for key, value in settings(config).items():
         if key in RULES and value is not None and not RULES[key][1](value):
             raise UserError(f"{key} must be {RULES[key][0]}, not {value!r}.")
-    parse_group(config.model.group)
+    check_model(config.model.name, config.model.pretrained, config.model.encoding)
+    parse_group(config.model.group, config.model.edges)
     for entry in config.data.augment:
         parse_augmentation(str(entry))
     data, trainer = config.data, config.trainer

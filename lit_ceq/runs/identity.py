@@ -52,7 +52,7 @@ def experiment_name(config: Config) -> str:
     if config.data.source == "folder":
         chosen["data"] = Path(config.data.root or "").name
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
-    return f"{config.model.name}-{config.model.group}-{digest[:6]}"
+    return f"{config.model.name.replace('/', '-')}-{config.model.group}-{digest[:6]}"
 
 
 def default_folder_name(config: Config) -> str:

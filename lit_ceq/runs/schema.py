@@ -3,7 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lit_ceq.names import PUBLISHED_STEP, ColorSpace, ModelName, Stem
+from lit_ceq.names import (
+    PUBLISHED_STEP,
+    ColorSpace,
+    Edges,
+    Encoding,
+    FrameName,
+    Head,
+    Reduction,
+    Stem,
+)
 
 
 @dataclass
@@ -17,7 +26,7 @@ class HueRanges:
 
 @dataclass
 class DataConfig:
-    source: Literal["mnist", "mnist5k", "camelyon17", "folder"] = "folder"
+    source: Literal["mnist", "mnist5k", "camelyon17", "folder", "colors"] = "folder"
     root: str | None = None
     cache_dir: str | None = None
     size: int | None = None
@@ -27,6 +36,9 @@ class DataConfig:
     balance: bool = False
     augment: list[str] = field(default_factory=list)
     hues: HueRanges = field(default_factory=HueRanges)
+    rotate_digits: bool = False
+    label_colors: bool = False
+    hue_shifted_test: bool = False
     train_domains: list[str] = field(default_factory=list)
     val_hospital: int = 1
     test_hospital: int = 2
@@ -34,12 +46,18 @@ class DataConfig:
 
 @dataclass
 class ModelConfig:
-    name: ModelName = "resnet18"
+    name: str = "resnet18"
     group: str = "hue3"
+    frame: FrameName | None = None
+    pretrained: bool | str = False
+    head: Head = "invariant"
+    pool: Reduction | None = None
+    encoding: Encoding = "rgb"
     stem: Stem = "standard"
     width: int | None = None
     space: ColorSpace = "hsv"
     step: float = PUBLISHED_STEP
+    edges: Edges = "clip"
     normalize: Literal["train", "half"] = "train"
 
 
@@ -60,6 +78,7 @@ class TrainerConfig:
     max_steps: int | None = None
     val_every_n_steps: int | None = None
     monitor: Literal["accuracy", "balanced_accuracy", "auroc"] = "balanced_accuracy"
+    style_mix: float = 0.0
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     devices: int | None = None
     num_nodes: int | None = None

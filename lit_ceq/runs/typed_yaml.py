@@ -57,10 +57,8 @@ def build(schema: type[T], values: Mapping[str, Any]) -> T:
         if value is None and any(name.startswith(f"{key}.") for name in known):
             continue  # a section with nothing under it
         kind = _key_type(known, key)
-        if get_origin(kind) is Literal and "${" not in str(value):
-            value = str(value).lower()
-            if value not in get_args(kind):
-                raise unknown(key, value, get_args(kind))
+        if "${" not in str(value):
+            value = _choice(key, kind, value)
         if get_origin(kind) is list and not isinstance(value, list):
             value = [] if value is None else [value]
         if get_origin(kind) is list and any(isinstance(item, dict) for item in value):
@@ -91,6 +89,19 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def key_types(schema: Any) -> dict[str, Any]:
     hints = get_type_hints(schema).items()
     return flatten({key: key_types(kind) if is_dataclass(kind) else kind for key, kind in hints})
+
+
+def _choice(key: str, kind: Any, value: Any) -> Any:
+    """Match a value to its key's fixed choices, if it has any, in any letter case."""
+    choices: dict[str, str | None] = {}
+    if get_args(kind)[1:] == (type(None),):
+        kind, choices = get_args(kind)[0], {"none": None}
+    if get_origin(kind) is not Literal:
+        return value
+    choices |= {choice: choice for choice in get_args(kind)}
+    if (word := str(value).lower()) not in choices:
+        raise unknown(key, word, choices)
+    return choices[word]
 
 
 def _key_type(known: Mapping[str, Any], key: str) -> Any:

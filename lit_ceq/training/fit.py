@@ -26,6 +26,7 @@ from lit_ceq.training.checkpoints import keep_if_best, read_last
 from lit_ceq.training.evaluation import split_logits
 from lit_ceq.training.metrics import score
 from lit_ceq.training.module import ClassifierModule
+from lit_ceq.training.style import add_style_mixing
 from lit_ceq.training.tracking import WandbMirror
 from lit_ceq.training.trainer import create_trainer
 
@@ -50,7 +51,7 @@ def fit(config: Config, run: RunFolder, launch: Launch) -> None:
     device = hardware.choose_device(config.trainer.accelerator)
     if device == "cuda":  # or every rank would open a context on the first GPU
         torch.cuda.set_device(launch.rank % launch.devices)
-    module = build_module(config, data, launch, device)
+    module = build_module(config, data, launch, device, resuming=bool(record))
     choices = choose(config, record, module.model, device, total_steps, launch.world_size)
     if choices["compile"]:
         module.training_forward = hardware.compiled(module.model, device)
@@ -93,7 +94,7 @@ def count_steps(config: Config, data: ImageDataModule) -> int:
 
 
 def build_module(
-    config: Config, data: ImageDataModule, launch: Launch, device: str
+    config: Config, data: ImageDataModule, launch: Launch, device: str, resuming: bool = False
 ) -> ClassifierModule:
     train, val = data.corpus.splits["train"], data.corpus.splits["val"]
     if config.trainer.monitor == "auroc" and len(set(val.labels)) < 2:
@@ -101,12 +102,16 @@ def build_module(
     torch.manual_seed(config.seed)
     arguments = asdict(config.model)
     normalize = arguments.pop("normalize")
+    if resuming:  # the checkpoint has the weights, and a requeued job may have no way to the hub
+        arguments["pretrained"] = False
     _, height, width, _ = train.images.shape
     model = create_model(**arguments, classes=data.corpus.classes, input_size=(height, width))
-    if normalize == "train":
+    if normalize == "train" and not config.model.pretrained:
         mean, deviation = data.pixel_statistics()
         model.mean.fill_(mean)
         model.deviation.fill_(deviation)
+    if config.trainer.style_mix:
+        add_style_mixing(model, config.trainer.style_mix)
     if config.trainer.sync_batchnorm and device == "cpu":
         for layer in model.modules():
             if isinstance(layer, GroupBatchNorm2d):

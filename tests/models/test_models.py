@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from typing import get_args
 
 import pytest
 import torch
@@ -10,10 +9,8 @@ from torch import nn
 from benchmarks import baseline
 from lit_ceq import create_model, equivariance_error
 from lit_ceq.models import for_inference
-from lit_ceq.names import ModelName
+from lit_ceq.names import MODELS
 from tests.support import relative_error
-
-NAMES = get_args(ModelName)
 
 
 def briefly_trained(name, group, **options):
@@ -57,7 +54,7 @@ def test_whole_models_agree_with_the_published_formulation(name, theirs, hues, s
 
 
 @pytest.mark.parametrize("group", ["hue3", "hue4-sat3"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", MODELS)
 def test_models_are_hue_invariant_at_any_size(name, group):
     model = briefly_trained(name, group)
     images = torch.rand(3, 3, 33, 40)

@@ -1,0 +1,87 @@
+"""Frames: they measure where each image lies on a continuous color group, and undo it.
+
+Each takes RGB in [0, 1] as (batch, 3, height, width). It returns the images at the group's
+origin, again RGB in [0, 1], and their pose as (batch, numbers), for a head that wants it.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lit_ceq.color.shifts import check_rgb
+from lit_ceq.color.spaces import from_cylinder, luma, to_cylinder
+
+# Rounding turns a short moment. Above the floor, float32 logits agree within 1e-4 for any hue.
+HUE_MOMENT_FLOOR = 0.01
+# A shorter moment is all rounding, and has no angle.
+NO_MOMENT = 1e-5
+# A flatter channel holds less than a level of 255, and is not amplified any further.
+DEVIATION_FLOOR = 1e-3
+
+
+def hue_moment(images: Tensor, order: int = 1) -> Tensor:
+    """Return the mean over pixels of chroma × (cos, sin)(order × hue), as (batch, 2)."""
+    return _moment(*to_cylinder(images, "hsv"), order)
+
+
+def hue_frame(images: Tensor, order: int = 1) -> tuple[Tensor, Tensor]:
+    """Turn the hue until its ``order``-th moment points at red. The pose is the mean hue.
+
+    That fixes the hue up to a multiple of 1 / order turns, which a hue group of that order
+    covers. An image without a moment, such as a gray one, stays as it is.
+
+    >>> green = torch.tensor([0.0, 1.0, 0.0]).view(1, 3, 1, 1)
+    >>> hue_frame(green)[0].flatten().round(decimals=5).tolist()
+    [1.0, 0.0, 0.0]
+    """
+    check_rgb(images)
+    hue, saturation, value = to_cylinder(images, "hsv")
+    moment = _moment(hue, saturation, value, order)
+    defined = moment.square().sum(1) > NO_MOMENT**2
+    cosine, sine = torch.where(defined, moment[:, 0], 1), torch.where(defined, moment[:, 1], 0)
+    turns = torch.atan2(sine, cosine) / (2 * math.pi * order)
+    framed = from_cylinder(hue - turns[:, None, None, None], saturation, value, "hsv")
+    first = moment if order == 1 else _moment(hue, saturation, value, 1)
+    chroma = (saturation * value).mean((2, 3)).clamp(min=NO_MOMENT)
+    return framed.to(images.dtype), first / chroma
+
+
+def stain_frame(images: Tensor) -> tuple[Tensor, Tensor]:
+    """Standardize each channel's optical density, which cancels its gain and its gamma.
+
+    The pose is the three means and the three deviations. Zeros have no density, so they stay
+    zero and are left out of the statistics; an offset in the logarithm would spoil the gain.
+    """
+    check_rgb(images)
+    lit = images > 0
+    density = -torch.where(lit, _precise(images), 1).log()
+    standard, pose = _standardize(density, lit.to(density.dtype))
+    return ((-standard).sigmoid() * lit).to(images.dtype), pose
+
+
+def gray_frame(images: Tensor) -> tuple[Tensor, Tensor]:
+    """Drop all color and standardize the luma. The pose is its mean and its deviation."""
+    check_rgb(images)
+    gray = luma(_precise(images))
+    standard, pose = _standardize(gray, torch.ones_like(gray))
+    return standard.sigmoid().expand_as(images).to(images.dtype), pose
+
+
+def _moment(hue: Tensor, saturation: Tensor, value: Tensor, order: int) -> Tensor:
+    angle = 2 * math.pi * order * hue
+    return (saturation * value * torch.cat([angle.cos(), angle.sin()], 1)).mean((2, 3))
+
+
+def _standardize(values: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+    highest = values.amax((2, 3), keepdim=True)
+    values = values - highest  # a flat channel is now exactly 0, with no rounding to amplify
+    count = counted.sum((2, 3), keepdim=True).clamp(min=1)
+    mean = (values * counted).sum((2, 3), keepdim=True) / count
+    variance = ((values - mean).square() * counted).sum((2, 3), keepdim=True) / count
+    deviation = variance.clamp(min=DEVIATION_FLOOR**2).sqrt()
+    return (values - mean) / deviation, torch.cat([mean + highest, deviation], 1).flatten(1)
+
+
+def _precise(images: Tensor) -> Tensor:
+    return images.to(torch.promote_types(images.dtype, torch.float32))

@@ -1,0 +1,47 @@
+"""The layer that comes before the lift."""
+
+from typing import get_args
+
+from torch import Tensor, nn
+
+from lit_ceq.color.frames import gray_frame, hue_frame, stain_frame
+from lit_ceq.errors import unknown
+from lit_ceq.names import FrameName
+from lit_ceq.nn.groups import Group
+
+POSE_SIZES = {None: 0, "hue": 2, "stain": 6, "gray": 2}
+
+
+class Frame(nn.Module):
+    """Move RGB images to the origin of a continuous color group. ``None`` leaves them alone.
+
+    Given the ``group`` that follows, a hue frame leaves that group's own steps to it.
+
+    >>> import torch
+    >>> red, green, _ = torch.eye(3).view(3, 1, 3, 1, 1)
+    >>> torch.allclose(Frame("hue")(red), Frame("hue")(green), atol=1e-6)
+    True
+    """
+
+    def __init__(self, name: FrameName | None, group: Group | str = "none") -> None:
+        super().__init__()
+        if name not in POSE_SIZES:
+            raise unknown("frame", name, get_args(FrameName))
+        self.name, self.pose_size = name, POSE_SIZES[name]
+        self.hue_order = next((f.order for f in Group.of(group).factors if f.kind == "hue"), 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.with_pose(images)[0]
+
+    def with_pose(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Also return what was taken out of each image, as (batch, pose_size)."""
+        if images.ndim != 4:
+            raise ValueError(f"Expected (batch, 3, height, width), got {tuple(images.shape)}.")
+        if self.name is None:
+            return images, images.new_zeros(images.shape[0], 0)
+        if self.name == "hue":
+            return hue_frame(images, self.hue_order)
+        return stain_frame(images) if self.name == "stain" else gray_frame(images)
+
+    def extra_repr(self) -> str:
+        return str(self.name)
