@@ -4,15 +4,18 @@ BIN := .venv/bin
 LIT_CEQ ?= $(BIN)/lit-ceq
 INSTALLED := .venv/installed
 NEEDS := $(if $(filter $(BIN)/lit-ceq,$(LIT_CEQ)),$(INSTALLED))
+TABLES := reproduce-table1 reproduce-table2 reproduce-stain reproduce-hue-shift
 
 # One shell word, whatever spaces or quotes it holds.
 quoted = '$(subst ','\'',$(1))'
 
-.PHONY: demo install test lint test-resume benchmark reproduce-table1 reproduce-table2
+.PHONY: demo install test lint test-resume benchmark $(TABLES)
 
 demo: $(NEEDS)
 	@$(LIT_CEQ) sweep demo model.group=none,hue3 run_dir=runs/demo
 	@echo "test_a has the colors seen in training, and test_b has unseen ones."
+	@for run in runs/demo/*/; do $(LIT_CEQ) evaluate "$$run" >/dev/null || exit; done
+	@$(LIT_CEQ) report runs/demo --images --out runs/demo/report.html
 
 install: $(INSTALLED)
 
@@ -36,6 +39,6 @@ test-resume: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS) $(if $(DATA),--mnist $(call quoted,$(DATA)))
 
-reproduce-table1 reproduce-table2: reproduce-%: $(NEEDS)
+$(TABLES): reproduce-%: $(NEEDS)
 	@$(LIT_CEQ) reproduce $* $(if $(DATA),$(call quoted,data.root=$(DATA))) $(ARGS) \
 		$(if $(OUT),--out $(call quoted,$(OUT))) $(if $(SLURM),--slurm $(call quoted,$(SLURM)))

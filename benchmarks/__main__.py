@@ -11,7 +11,7 @@ import torch
 from benchmarks import commands, equivariance, layers, models
 from benchmarks.measure import DEVICE
 
-Section = Literal["models", "layers", "inference", "commands", "equivariance"]
+Section = Literal["models", "options", "layers", "inference", "commands", "equivariance"]
 
 
 def main(*sections: Section, mnist: Path | None = None) -> None:
@@ -26,6 +26,7 @@ def main(*sections: Section, mnist: Path | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         tables = {
             "models": lambda: models.tables(Path(scratch)),
+            "options": models.option_tables,
             "layers": layers.convolution_tables,
             "inference": layers.inference_tables,
             "commands": lambda: commands.tables(Path(scratch), mnist),

@@ -1,6 +1,7 @@
 """The commands, from launch to exit."""
 
 import math
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +17,10 @@ from lit_ceq.data.sources import create_data
 from lit_ceq.report.formats import TextTable
 from lit_ceq.runs.config import load_config
 from lit_ceq.runs.folder import RunFolder
+from lit_ceq.runs.typed_yaml import to_yaml
 
 COUNTS = (1_003, 10_030)
+LARGE_FILES = shutil.ignore_patterns("export", "wandb")
 PUBLISHED_STEPS = 5 * math.ceil(54_000 / 128)
 
 
@@ -45,16 +48,33 @@ def _mnist_table(scratch: Path, mnist: Path | None) -> TextTable:
     def quick(*words: object, expect: int = 0) -> str:
         return str(Timing.of([_lit_ceq(*words, expect=expect).seconds for _ in range(6)]))
 
+    def once(*words: object) -> str:
+        return f"{_lit_ceq(*words).seconds:.1f} s"
+
+    page = ("--out", scratch / "report.html")
     rows = [
         ["train mnist", f"{seconds:.0f} s, {seconds / five_epochs:.2f} of the baseline's 5 epochs"],
         ["Its images per second", f"{rate:,.0f}, {rate * theirs / 128:.1f}× the baseline"],
         ["Its step over a bare loop's", f"{128 / rate / bare - 1:+.0%}"],
+        ["export", once("export", folder.path)],
+        ["report, 200 runs", once("report", _copies(folder, scratch / "sweep", 200), *page)],
+        ["train color-names", once("train", "color-names", f"run_dir={scratch / 'names'}")],
         ["--help", quick("--help")],
         ["status", quick("status", folder.path)],
         ["A wrong key", quick("train", "mnist", "sead=1", expect=1)],
     ]
     note = f"The baseline's 5 epochs are {PUBLISHED_STEPS} times its step: {five_epochs:.0f} s."
     return TextTable(["Command", "Result"], rows, "MNIST and start-up", [note])
+
+
+def _copies(run: RunFolder, sweep: Path, count: int) -> Path:
+    """Make a sweep of as many different experiments."""
+    config = run.config()
+    for index in range(count):
+        copy = RunFolder(shutil.copytree(run.path, sweep / str(index), ignore=LARGE_FILES))
+        config.optimizer.lr *= 1.01
+        copy.config_path.write_text(to_yaml(config))
+    return sweep
 
 
 def _folder_column(scratch: Path, count: int) -> dict[str, str]:
@@ -67,8 +87,11 @@ def _folder_column(scratch: Path, count: int) -> dict[str, str]:
     commands: dict[str, list[object]] = {
         "prepare": ["prepare", "folder", *data],
         "train, 20 steps": ["train", "folder", *data, "trainer.max_steps=20", f"run_dir={folder}"],
-        "evaluate": ["evaluate", folder, root],
+        "preview": ["preview", "folder", *data, "--out", scratch / "preview.png"],
+        "evaluate --no-diagnostics": ["evaluate", folder, root, "--no-diagnostics"],
+        "evaluate, held-out images": ["evaluate", folder],
         "predict": ["predict", folder, root, "--out", scratch / "predictions.csv"],
+        "report": ["report", folder, "--images", "--out", scratch / "report.html"],
     }
     finished = {name: _lit_ceq(*words) for name, words in commands.items()}
     column = {name: f"{f.seconds:.1f} s, {f.megabytes:,.0f} MB" for name, f in finished.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from benchmarks.measure import DEVICE, timed
 from benchmarks.step import Case, Result, measure
 from lit_ceq.models.memory import keep_freed_memory
+from lit_ceq.names import FrameName
 from lit_ceq.progress import say
 from lit_ceq.report.formats import TextTable
 from lit_ceq.training import hardware
@@ -26,6 +28,30 @@ AGAINST_PLAIN = [
     replace(PLAIN, side="timm"),
     *(replace(PLAIN, group=group) for group in ("hue3", "hue4", "sat3")),
 ]
+OPTIONS = [
+    *(
+        Case("eager", "resnet18", group, 16, 96, frame=frame, stem="standard")
+        for group, frame in (
+            *(("none", frame) for frame in (None, *get_args(FrameName))),
+            *((group, None) for group in ("p4", "p4m", "hue3-p4m")),
+        )
+    ),
+    *(Case("eager", "timm/resnet18", group, 16, 96) for group in ("none", "hue3", "sat3", "p4")),
+    *(Case("eager", "timm/convnext_atto", group, 16, 96) for group in ("none", "hue3")),
+]
+
+
+def option_tables() -> Iterator[TextTable]:
+    """Frames, turns and converted models, each against the same network without them."""
+    plain: dict[str, float] = {}
+    rows = []
+    for case in OPTIONS:
+        say(str(case))
+        timing = measure(case).timing
+        cost = timing.median / plain.setdefault(case.name, timing.median)
+        rows.append([case.name, case.group, case.frame or "", str(timing), f"{cost:.2f}×"])
+    header = ["Model", "Group", "Frame", "Step", "Against plain"]
+    yield TextTable(header, rows, "Training steps at batch 16 and 96×96, uncompiled")
 
 
 def tables(scratch: Path) -> Iterator[TextTable]:

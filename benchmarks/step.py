@@ -18,7 +18,7 @@ from benchmarks.measure import DEVICE, Timing, run, timed
 from lit_ceq.data.split import pixels_to_rgb
 from lit_ceq.models import Classifier, create_model
 from lit_ceq.models.memory import keep_freed_memory
-from lit_ceq.names import parse_group
+from lit_ceq.names import FrameName, Stem, parse_group
 from lit_ceq.training import hardware
 
 LONG_RUN_STEPS = 10_000
@@ -36,6 +36,8 @@ class Case:
     batch: int
     size: int
     float32: bool = False
+    frame: FrameName | None = None
+    stem: Stem = "paper"
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,9 @@ def _batched(case: Case) -> tuple[nn.Module, Forward]:
     else:
         classes = 10 if case.name == "z2cnn" else 2
         size = (case.size, case.size)
-        model = create_model(case.name, case.group, classes, stem="paper", input_size=size)
+        model = create_model(
+            case.name, case.group, classes, frame=case.frame, stem=case.stem, input_size=size
+        )
     return model.to(DEVICE), _on_pixels(model)
 
 

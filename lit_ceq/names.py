@@ -9,7 +9,7 @@ from lit_ceq.errors import UserError, unknown
 Stem = Literal["standard", "paper"]
 ColorSpace = Literal["hsv", "hsl"]
 Edges = Literal["clip", "reflect"]
-FrameName = Literal["hue", "stain", "gray"]
+FrameName = Literal["hue", "stain", "gray", "familiar"]
 Encoding = Literal["rgb", "linear_rgb", "hsv", "lab"]
 Reduction = Literal["max", "mean"]
 Head = Literal["invariant", "color"]
@@ -32,6 +32,8 @@ AUGMENTATIONS = {
     "color_jitter": 0.4,
     "grayscale": 0.2,
     "stain_jitter": 0.3,
+    "gamma": 0.7,
+    "sharpness": 0.4,
 }
 
 
@@ -40,7 +42,7 @@ class FactorName(NamedTuple):
     order: int
 
 
-def check_model(name: str, pretrained: bool | str, encoding: str) -> None:
+def check_model(name: str, pretrained: bool | str, drop_stages: int, encoding: str) -> None:
     if name not in MODELS and not name.startswith(TIMM):
         raise unknown("model", name, [*MODELS, f"{TIMM}<name>"])
     if encoding not in get_args(Encoding):
@@ -50,6 +52,8 @@ def check_model(name: str, pretrained: bool | str, encoding: str) -> None:
             f"{name} has no pretrained weights. Use a timm model, such as timm/resnet18, or set "
             "pretrained to false."
         )
+    if drop_stages and not name.startswith(TIMM):
+        raise UserError(f"drop_stages is for timm models. Set it to 0 for {name}.")
     if pretrained and encoding != "rgb":
         raise UserError(f"Pretrained weights expect the encoding rgb, not {encoding}.")
 

@@ -17,11 +17,12 @@ from lit_ceq.runs.job_script import Profile
 from lit_ceq.runs.launch import detect_launch
 from lit_ceq.runs.local import run_in_turn
 from lit_ceq.runs.plan import Plan, TableSpec
-from lit_ceq.runs.published import TableName, plan_table
+from lit_ceq.runs.reproduce import plan_table
 from lit_ceq.runs.schema import Config
 from lit_ceq.runs.slurm import Submitter
 from lit_ceq.runs.stopping import Stopped
 from lit_ceq.runs.sweep import plan_sweep
+from lit_ceq.runs.tables import SPECS, TableName
 from lit_ceq.runs.typed_yaml import to_yaml
 
 
@@ -31,7 +32,7 @@ def train(
     """Start a run, resume it, or say that it is finished.
 
     Args:
-        config: A preset (mnist, mnist-paper, demo, camelyon17, folder) or a YAML file.
+        config: A preset, such as folder, stain, mnist, camelyon17 or color-names, or a YAML file.
         overrides: Settings such as model.group=hue4 or run_dir=runs/mine.
         slurm: Submit to Slurm with this cluster profile.
         dry_run: Print the config, or the job script, and do nothing.
@@ -74,24 +75,27 @@ def reproduce(
     /,
     *overrides: str,
     out: Path | None = None,
+    with_stain: bool = False,
     slurm: Path | None = None,
     dry_run: bool = False,
 ) -> None:
-    """Train the runs behind one of the paper's tables, and write it beside the paper's figures.
+    """Train the runs behind a table, and write it beside any published figures.
 
     Args:
-        name: table1 is hue-shift MNIST, and table2 is Camelyon17.
+        name: table1 (hue-shift MNIST) and table2 (Camelyon17) are the paper's. stain and
+            hue-shift compare methods on the folder at data.root.
         overrides: Settings for every run, such as data.root=FOLDER or seed=0,1,2.
         out: The folder for the runs and the table. By default runs/NAME.
+        with_stain: Add the stain preset to table2.
         slurm: Submit to Slurm with this cluster profile.
         dry_run: Print the plan, or the job scripts, and do nothing.
     """
-    plan = plan_table(name, out or Path("runs", name), overrides)
+    plan = plan_table(name, out or Path("runs", name), overrides, with_stain)
     _carry_out(plan, slurm, dry_run, estimate=True)
 
 
 def prepare(config: str, /, *overrides: str) -> None:
-    """Download, verify and pack a config's data, so that jobs need not.
+    """Download, verify and pack a config's data and pretrained weights, so that jobs need not.
 
     Args:
         config: A preset or a YAML file.
@@ -103,6 +107,10 @@ def prepare(config: str, /, *overrides: str) -> None:
     data = create_data(settings.data, settings.seed)
     if settings.data.root is None:
         data.download()
+    if settings.model.pretrained:
+        from lit_ceq.models import create_model
+
+        create_model(settings.model.name, pretrained=settings.model.pretrained)
     counts = ", ".join(f"{name} {len(split):,}" for name, split in data.corpus.splits.items())
     print(f"{len(data.corpus.classes)} classes; {counts}{' (a subset)' * data.corpus.subset}")
 
@@ -111,10 +119,11 @@ def table(spec: Path, /) -> None:
     """Write a sweep's table from the runs that have finished.
 
     Args:
-        spec: The sweep's folder, or its summary.json, table1.json or table2.json.
+        spec: The sweep's folder, or the JSON file in it, such as summary.json or table1.json.
     """
     if spec.is_dir():
-        spec = min(spec.glob("table?.json"), default=spec / "summary.json")
+        tables = (spec / f"{name}.json" for name in SPECS)
+        spec = next(filter(Path.exists, tables), spec / "summary.json")
     comparison = Comparison(TableSpec.read(spec), spec.parent)
     comparison.write()
     print(comparison.table().plain())

@@ -6,6 +6,7 @@ Each image draws its own parameters from torch's generator.
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lit_ceq.color.shifts import shift_hue
@@ -73,9 +74,30 @@ def stain_jitter(images: Tensor, strength: float) -> Tensor:
     return (-density).exp().clamp(max=1).permute(0, 3, 1, 2)
 
 
+def gamma(images: Tensor, strength: float) -> Tensor:
+    """Raise to a power from exp(-strength) to exp(strength), as a thinner or thicker slice does."""
+    return images ** _noise(images, strength).exp()
+
+
+def sharpness(images: Tensor, strength: float) -> Tensor:
+    """Move up to ``strength`` of the way toward a 3×3 blur, or as far away from it."""
+    blurred = F.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
+    return torch.lerp(images, blurred, _noise(images, strength)).clamp(0, 1)
+
+
 FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     function.__name__: function
-    for function in (crop, hflip, vflip, rot90, color_jitter, grayscale, stain_jitter)
+    for function in (
+        crop,
+        hflip,
+        vflip,
+        rot90,
+        color_jitter,
+        grayscale,
+        stain_jitter,
+        gamma,
+        sharpness,
+    )
 }
 
 

@@ -18,6 +18,10 @@ HUE_MOMENT_FLOOR = 0.01
 NO_MOMENT = 1e-5
 # A flatter channel holds less than a level of 255, and is not amplified any further.
 DEVIATION_FLOOR = 1e-3
+# Deviations from the training tints at which color starts to fade, and at which it is gone.
+FAMILIAR, FOREIGN = 2.0, 3.0
+# Familiar color is kept at about the scale that standardizing gives the luma.
+CHROMA_GAIN = 5.0
 
 
 def hue_moment(images: Tensor, order: int = 1) -> Tensor:
@@ -62,10 +66,38 @@ def stain_frame(images: Tensor) -> tuple[Tensor, Tensor]:
 
 def gray_frame(images: Tensor) -> tuple[Tensor, Tensor]:
     """Drop all color and standardize the luma. The pose is its mean and its deviation."""
+    standard, _, pose = _standard_luma(images)
+    return standard.sigmoid().expand_as(images).to(images.dtype), pose
+
+
+def tint(images: Tensor) -> Tensor:
+    """Return red's and green's shares of the light that each image absorbs, as (batch, 2).
+
+    That depends on the dyes, and hardly on how much of the image they cover.
+    """
+    absorbed = (1 - _precise(images)).mean((2, 3))
+    return absorbed[:, :2] / absorbed.sum(1, keepdim=True).clamp(min=DEVIATION_FLOOR)
+
+
+def familiar_frame(images: Tensor, center: Tensor, whitening: Tensor) -> tuple[Tensor, Tensor]:
+    """The gray frame, plus the image's color if its tint is near ``center``.
+
+    Color helps on the staining that a model knows, and misleads it on any other. ``whitening``,
+    (2, 2), turns a difference of tints into deviations.
+    """
+    standard, chroma, pose = _standard_luma(images)
+    offset = ((tint(images) - center)[:, None] * whitening).sum(2)  # a product would autocast
+    trust = ((FOREIGN - offset.norm(dim=1)) / (FOREIGN - FAMILIAR)).clamp(0, 1)
+    framed = standard + CHROMA_GAIN * trust[:, None, None, None] * chroma
+    return framed.sigmoid().to(images.dtype), pose
+
+
+def _standard_luma(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the standardized luma, what the images hold besides luma, and the pose."""
     check_rgb(images)
     gray = luma(_precise(images))
     standard, pose = _standardize(gray, torch.ones_like(gray))
-    return standard.sigmoid().expand_as(images).to(images.dtype), pose
+    return standard, images - gray, pose
 
 
 def _moment(hue: Tensor, saturation: Tensor, value: Tensor, order: int) -> Tensor:

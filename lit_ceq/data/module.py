@@ -43,16 +43,12 @@ class ImageDataModule(LightningDataModule, ABC):
     def cache_dir(self) -> Path:
         return Path(self.config.cache_dir or platformdirs.user_cache_path("lit-ceq")).expanduser()
 
-    def pixel_statistics(self) -> tuple[float, float]:
-        """Return the mean and deviation of an evenly spaced sample of the training split.
-
-        They are pooled over the channels, because lifting moves color between channels.
-        """
+    def training_sample(self) -> Tensor:
+        """Return evenly spaced training images as RGB, enough for their statistics."""
         train = self.corpus.splits["train"]
         _, height, width, _ = train.images.shape
         count = min(len(train), max(STATISTICS_PIXELS // (height * width), 16))
-        pixels = to_rgb(train[np.linspace(0, len(train) - 1, count).astype(np.int64)]).numpy()
-        return float(pixels.mean(dtype=np.float64)), max(float(pixels.std()), 1 / 255)
+        return to_rgb(train[np.linspace(0, len(train) - 1, count).astype(np.int64)])
 
     def train_dataloader(self) -> DataLoader:
         """Batches from the trainer's current step to its last."""

@@ -83,6 +83,7 @@ def create_model(
     *,
     frame: FrameName | None = None,
     pretrained: bool | str = False,
+    drop_stages: int = 0,
     head: Head = "invariant",
     pool: Reduction | None = None,
     encoding: Encoding = "rgb",
@@ -97,15 +98,16 @@ def create_model(
     """Build a classifier for ``classes``, ``num_classes`` or ten classes.
 
     ``width`` is that of the plain network's first layer; a group divides it by √order. A model
-    named ``timm/<name>`` keeps its own widths and stem, and ``pretrained`` loads its weights from
-    the hub or from a file. ``space``, ``step`` and ``edges`` define the saturation and luminance
-    factors. With ``head="color"``, the head sees each color copy and the frame's pose.
+    named ``timm/<name>`` keeps its own widths and stem, loads ``pretrained`` weights from the hub
+    or from a file, and ends ``drop_stages`` stages early. ``space``, ``step`` and ``edges`` define
+    the saturation and luminance factors. With ``head="color"``, the head sees each color copy and
+    the frame's pose.
 
     >>> model = create_model("z2cnn", group="hue3")
     >>> sum(parameter.numel() for parameter in model.parameters())
     22658
     """
-    check_model(name, pretrained, encoding)
+    check_model(name, pretrained, drop_stages, encoding)
     if head not in get_args(Head):
         raise unknown("head", head, get_args(Head))
     if classes is None:
@@ -120,7 +122,7 @@ def create_model(
     if name.startswith(TIMM):
         from lit_ceq.models.timm_backbone import TimmBackbone  # timm takes a second to import
 
-        backbone = TimmBackbone(symmetry, name.removeprefix(TIMM), pretrained)
+        backbone = TimmBackbone(symmetry, name.removeprefix(TIMM), pretrained, drop_stages)
     elif name == "z2cnn":
         backbone = Z2CNN(symmetry, len(classes), **sized)
     elif name == "mlp":
@@ -131,6 +133,7 @@ def create_model(
         "name": name,
         "group": group,
         "frame": frame,
+        "drop_stages": drop_stages,
         "head": head,
         "pool": pool or backbone.reduction,
         "encoding": encoding,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lit_ceq.errors import UserError
 from lit_ceq.nn import Group, GroupConv2d
 from lit_ceq.nn.groups import identity_index
+from lit_ceq.nn.plain import is_wide_depthwise
 
 CHECK_TOLERANCE = 1e-3
 
@@ -29,10 +30,13 @@ def convert(network: nn.Module, group: Group) -> nn.Module:
     """Put each filter on the identity tap, so that each copy starts as the original network.
 
     Convolutions of other classes may compute anything. They stay, shared by the copies.
+    Without a group, only the layers that train faster as ours are replaced.
     """
     for name, layer in list(network.named_modules()):
         kind = {nn.Conv2d: GroupConv2d, Conv2dSame: SameGroupConv2d}.get(type(layer))
-        if kind and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
+        if not kind or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+            continue
+        if group.factors or is_wide_depthwise(layer.weight, layer.groups):
             channels = (layer.in_channels, layer.out_channels)
             geometry = (layer.stride, layer.padding, layer.dilation, layer.groups)
             conv = kind(group, *channels, layer.kernel_size, *geometry, bias=False)

@@ -37,7 +37,7 @@ class TimmBackbone(Backbone):
 
     reduction = "mean"
 
-    def __init__(self, group: Group, name: str, pretrained: bool | str) -> None:
+    def __init__(self, group: Group, name: str, pretrained: bool | str, drop_stages: int) -> None:
         super().__init__()
         self.group = group
         self.network = _create(name, pretrained)
@@ -45,12 +45,19 @@ class TimmBackbone(Backbone):
         self.mean, self.deviation = (tuple(map(float, facts[key])) for key in ("mean", "std"))
         self.fixed_size = tuple(facts["input_size"][1:]) if facts.get("fixed_input_size") else None
         self.has_maps = isinstance(self.network, CONVERTED) and self.fixed_size is None
-        self.out_channels = self.network.head_hidden_size
+        self.stages = self.network.feature_info if self.has_maps else []
+        self.out_channels, self.has_own_pool = self.network.head_hidden_size, self.has_maps
+        if drop_stages:
+            if not 0 < drop_stages < len(self.stages):
+                most = max(len(self.stages) - 1, 0)
+                raise UserError(f"drop_stages can be at most {most} for timm/{name}.")
+            self.stages = self.stages[:-drop_stages]
+            _cut_after(self.network, self.stages[-1]["module"])
+            self.out_channels, self.has_own_pool = self.stages[-1]["num_chs"], False
         if self.has_maps and group.colors:
             check_conversion(self.network, f"timm/{name}")
-            convert(self.network, group.without_turns())
         if self.has_maps:
-            self.network.to(memory_format=torch.channels_last)
+            convert(self.network, group.without_turns()).to(memory_format=torch.channels_last)
 
     def forward(self, copies: Tensor) -> Tensor:
         if self.group.turns == 1:
@@ -77,12 +84,20 @@ class TimmBackbone(Backbone):
 
     def summarize(self, maps: Tensor) -> Tensor:
         """Pool over space, with the layers that the network has after its pool."""
-        return self.network.forward_head(maps) if self.has_maps else maps.flatten(1)
+        return self.network.forward_head(maps) if self.has_own_pool else super().summarize(maps)
 
     def early_layers(self) -> list[nn.Module]:
-        stages = self.network.feature_info if self.has_maps else []
-        names = [stage["module"] for stage in stages if stage["reduction"] in (4, 8)]
+        names = [stage["module"] for stage in self.stages if stage["reduction"] in (4, 8)]
         return [self.network.get_submodule(name) for name in names]
+
+
+def _cut_after(network: nn.Module, path: str) -> None:
+    """Remove every later layer. The converted families declare layers in the order they run."""
+    for part in path.split("."):
+        names = [name for name, _ in network.named_children()]
+        for later in names[names.index(part) + 1 :]:
+            setattr(network, later, nn.Identity())
+        network = network.get_submodule(part)
 
 
 def _create(name: str, pretrained: bool | str) -> Any:

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_ceq.errors import unknown
-from lit_ceq.nn.fast import FastGroupConv, Geometry, SpreadWeight, shared_transforms
+from lit_ceq.nn.fast import FastGroupConv, SpreadWeight, shared_transforms
 from lit_ceq.nn.groups import Group, convolution_table, turn
+from lit_ceq.nn.plain import Geometry, convolve
 from lit_ceq.nn.strides import centered
 
 Pair = int | tuple[int, int]
@@ -126,7 +127,7 @@ class GroupConv2d(nn.Module):
     def _convolve(self, features: Tensor, filters: Tensor) -> Tensor:
         geometry, order, dense = self.geometry, self.group.order, len(self.tap)
         if order == 1:
-            return F.conv2d(_channels_last(features), filters, None, *geometry)
+            return convolve(_channels_last(features), filters, geometry)
         self.group.unfold(features)  # refuses features that were never lifted
         if self.group.turns > 1:
             features, geometry = centered(features, self.kernel_size[0], geometry)

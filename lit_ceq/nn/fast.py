@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,16 +10,8 @@ from torch import Tensor
 
 from lit_ceq.nn.bilinear import bilinear_form
 from lit_ceq.nn.groups import Cycle
+from lit_ceq.nn.plain import Geometry, gradients
 from lit_ceq.nn.transform import Transform
-
-
-class Geometry(NamedTuple):
-    """The arguments of ``conv2d`` that follow the bias."""
-
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    dilation: tuple[int, int]
-    groups: int
 
 
 class Transforms:
@@ -79,7 +71,7 @@ class FastGroupConv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         features, filters = ctx.saved_tensors
-        form, (stride, padding, dilation, groups) = ctx.form, ctx.geometry
+        form = ctx.form
         for_features, for_filters = ctx.needs_input_grad[:2]
         triples = zip(
             spread(form.outputs_back, gradient).chunk(form.rank),
@@ -87,9 +79,7 @@ class FastGroupConv(torch.autograd.Function):
             filters.chunk(form.rank),
             strict=True,
         )
-        wanted = [for_features, for_filters, False]
-        settings = (None, stride, padding, dilation, False, [0, 0], groups, wanted)
-        results = [torch.ops.aten.convolution_backward(*triple, *settings) for triple in triples]
+        results = [gradients(*triple, ctx.geometry, ctx.needs_input_grad) for triple in triples]
         return (
             gather(form.inputs_back, [result[0] for result in results]) if for_features else None,
             torch.cat([result[1] for result in results]) if for_filters else None,

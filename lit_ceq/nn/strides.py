@@ -7,8 +7,8 @@ pixels than the original. Here every window widens by what would be left over.
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_ceq.nn.fast import Geometry
 from lit_ceq.nn.groups import Group
+from lit_ceq.nn.plain import Geometry
 
 
 def centered(features: Tensor, size: int, geometry: Geometry) -> tuple[Tensor, Geometry]:

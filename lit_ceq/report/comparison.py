@@ -69,7 +69,7 @@ class Comparison:
         results = []
         for name in runs:
             try:
-                result = RunFolder(self.folder / name).results()
+                result = _read_run(RunFolder(self.folder / name))
             except UserError:
                 result, name = None, f"{name} (damaged)"
             if result is None:
@@ -81,10 +81,15 @@ class Comparison:
     def _line(self, label: str, results: list[dict[str, Any]]) -> Line:
         if any(result["subset"] for result in results):
             label += " (subset)"
-        line = Line(label, {}, results[0]["parameters"] if results else None, len(results))
+        seeds: dict[int, list[dict[str, Any]]] = {}
+        for result in results:
+            seeds.setdefault(result["seed"], []).append(result)
+        # A seed that lacks one of its runs would tilt the mean.
+        complete = [runs for runs in seeds.values() if len(runs) == max(map(len, seeds.values()))]
+        line = Line(label, {}, results[0]["parameters"] if results else None, len(complete))
         for split in self.columns:
-            scored = [result["metrics"][split] for result in results if split in result["metrics"]]
-            if values := [100 * scores[self.spec.metric] for scores in scored]:
+            scored = [[scores for r in runs for scores in _scores(r, split)] for runs in complete]
+            if values := [100 * mean(s[self.spec.metric] for s in each) for each in scored if each]:
                 deviation = round(stdev(values), 2) if len(values) > 1 else None
                 line.figures[split] = (round(mean(values), 2), deviation)
                 line.each_seed[split] = [round(value, 2) for value in values]
@@ -102,6 +107,24 @@ class Comparison:
         if self.missing:
             notes.append(f"Missing runs: {', '.join(self.missing)}.")
         return [*notes, *self.spec.notes]
+
+
+def _read_run(run: RunFolder) -> dict[str, Any] | None:
+    if (result := run.results()) is None:
+        return None
+    config = run.config()
+    return result | {"seed": config.seed, "train_domains": config.data.train_domains}
+
+
+def _scores(result: dict[str, Any], column: str) -> list[dict[str, Any]]:
+    """Return the scores that a column averages."""
+    if column in result["metrics"]:
+        return [result["metrics"][column]]
+    split, _, part = column.rpartition("/")
+    domains = result["metrics"].get(split, {}).get("groups", {}).get("domain", {})
+    return [
+        s for name, s in domains.items() if (name in result["train_domains"]) == (part == "seen")
+    ]
 
 
 def _format(figure: Figure | None) -> str:

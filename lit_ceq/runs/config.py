@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_ceq.errors import UserError, unknown
-from lit_ceq.names import check_model, parse_augmentation, parse_group
+from lit_ceq.names import TIMM, check_model, parse_augmentation, parse_group
 from lit_ceq.runs.folder import RunFolder
 from lit_ceq.runs.identity import PATH_KEYS, default_folder_name, settings
 from lit_ceq.runs.schema import Config
@@ -37,6 +37,7 @@ RULES: dict[str, Rule] = {
     "data.hues.test_b": HUE_RANGE,
     "data.val_hospital": HOSPITAL,
     "data.test_hospital": HOSPITAL,
+    "model.drop_stages": NOT_NEGATIVE,
     "model.width": POSITIVE,
     "model.step": ("above 0 and at most 1", lambda x: 0 < x <= 1),
     "optimizer.lr": POSITIVE,
@@ -89,8 +90,13 @@ def check(config: Config) -> None:
     for key, value in settings(config).items():
         if key in RULES and value is not None and not RULES[key][1](value):
             raise UserError(f"{key} must be {RULES[key][0]}, not {value!r}.")
-    check_model(config.model.name, config.model.pretrained, config.model.encoding)
-    parse_group(config.model.group, config.model.edges)
+    model = config.model
+    check_model(model.name, model.pretrained, model.drop_stages, model.encoding)
+    parse_group(model.group, model.edges)
+    if config.trainer.one_turn and (not model.name.startswith(TIMM) or model.pool == "max"):
+        raise UserError(
+            "trainer.one_turn needs a timm model that averages its copies. Set it to false."
+        )
     for entry in config.data.augment:
         parse_augmentation(str(entry))
     data, trainer = config.data, config.trainer

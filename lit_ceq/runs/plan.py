@@ -24,7 +24,8 @@ class TableSpec:
     """All that a later job needs to write the table.
 
     ``rows`` maps labels to run folders, relative to the spec's own. ``columns`` maps splits to
-    headings; left empty, it takes every split.
+    headings; left empty, it takes every split. ``test/seen`` and ``test/unseen`` stand for the
+    mean over the split's domains that a run did and did not train on.
     """
 
     name: str

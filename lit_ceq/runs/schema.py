@@ -50,6 +50,7 @@ class ModelConfig:
     group: str = "hue3"
     frame: FrameName | None = None
     pretrained: bool | str = False
+    drop_stages: int = 0
     head: Head = "invariant"
     pool: Reduction | None = None
     encoding: Encoding = "rgb"
@@ -78,6 +79,7 @@ class TrainerConfig:
     max_steps: int | None = None
     val_every_n_steps: int | None = None
     monitor: Literal["accuracy", "balanced_accuracy", "auroc"] = "balanced_accuracy"
+    one_turn: bool = False
     style_mix: float = 0.0
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     devices: int | None = None

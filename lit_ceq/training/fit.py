@@ -2,7 +2,6 @@
 
 import math
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from lit_ceq.data.module import ImageDataModule
 from lit_ceq.data.sources import create_data
 from lit_ceq.errors import UserError
 from lit_ceq.files import write_json
-from lit_ceq.models import Classifier, create_model, load
+from lit_ceq.models import Classifier, load
 from lit_ceq.nn import GroupBatchNorm2d
 from lit_ceq.progress import say
 from lit_ceq.runs.folder import FORMAT, RunFolder
@@ -24,9 +23,9 @@ from lit_ceq.training import hardware
 from lit_ceq.training.callbacks import Checkpointing, Logging
 from lit_ceq.training.checkpoints import keep_if_best, read_last
 from lit_ceq.training.evaluation import split_logits
+from lit_ceq.training.initial import initial_model
 from lit_ceq.training.metrics import score
 from lit_ceq.training.module import ClassifierModule
-from lit_ceq.training.style import add_style_mixing
 from lit_ceq.training.tracking import WandbMirror
 from lit_ceq.training.trainer import create_trainer
 
@@ -100,18 +99,7 @@ def build_module(
     if config.trainer.monitor == "auroc" and len(set(val.labels)) < 2:
         raise UserError("trainer.monitor=auroc needs two classes in the validation split.")
     torch.manual_seed(config.seed)
-    arguments = asdict(config.model)
-    normalize = arguments.pop("normalize")
-    if resuming:  # the checkpoint has the weights, and a requeued job may have no way to the hub
-        arguments["pretrained"] = False
-    _, height, width, _ = train.images.shape
-    model = create_model(**arguments, classes=data.corpus.classes, input_size=(height, width))
-    if normalize == "train" and not config.model.pretrained:
-        mean, deviation = data.pixel_statistics()
-        model.mean.fill_(mean)
-        model.deviation.fill_(deviation)
-    if config.trainer.style_mix:
-        add_style_mixing(model, config.trainer.style_mix)
+    model = initial_model(config, data, resuming)
     if config.trainer.sync_batchnorm and device == "cpu":
         for layer in model.modules():
             if isinstance(layer, GroupBatchNorm2d):

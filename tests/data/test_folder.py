@@ -5,11 +5,14 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
+from lit_ceq.color import shift_hue
 from lit_ceq.data.decoding import decode_image
 from lit_ceq.data.folder import ImageFolder, read_labelled
 from lit_ceq.data.listing import list_images
+from lit_ceq.data.split import to_rgb
 from lit_ceq.errors import UserError
 from lit_ceq.runs.schema import DataConfig
 from tests.data.image_files import all_pixels, pixels_of, write_images
@@ -188,3 +191,15 @@ def test_new_data_is_read_against_a_models_classes(root, tmp_path):
     assert all_pixels(splits["test"]).shape == (2, 4, 8, 3)
     with pytest.raises(UserError, match=r"Unknown class 'dog'\. Did you mean 'dogs'"):
         read_labelled(root, ["cats", "dogs"], (4, 8), tmp_path / "cache")
+
+
+def test_a_hue_shifted_test_turns_each_image_by_its_own_angle(root, read):
+    write_manifest(root, split=["train", "val", "test"], label=["a", "b"], copy=range(10))
+    splits = read(hue_shifted_test=True).splits
+    before, after = (to_rgb(splits[n][np.arange(20)]) for n in ("test", "test_hue_shifted"))
+    turns = torch.from_numpy(splits["test_hue_shifted"].hue_shifts)
+    assert turns.std() > 0.2
+    torch.testing.assert_close(shift_hue(after, -turns), before)
+    write_manifest(root, split=["train", "val"], label=["a", "b"])
+    with pytest.raises(UserError, match="needs a test split"):
+        read(hue_shifted_test=True)

@@ -74,3 +74,27 @@ def test_the_real_files_have_our_checksums_and_are_no_subset():
     real = corpus(f"data.root={SHARED_DATA / 'mnist'}")
     assert [len(split) for split in real.splits.values()] == [54_000, 6_000, 10_000, 10_000]
     assert not real.subset
+
+
+def test_rotated_digits_point_every_way_and_keep_their_ink(digits):
+    upright, rotated = (
+        corpus(f"data.root={digits}", f"data.rotate_digits={on}").splits["test_a"]
+        for on in (False, True)
+    )
+    fives = np.flatnonzero(upright.labels == 5)  # a bar through the center
+    before, after = (split[fives]["images"][..., 0].float() for split in (upright, rotated))
+    bright = (after > 128).float()
+    heights, widths = bright.amax(2).sum(1), bright.amax(1).sum(1)
+    assert (heights > widths).any()
+    assert (heights < widths).any()
+    assert (after.mean((1, 2)) / before.mean((1, 2))).min() > 0.8
+    assert np.array_equal(upright.labels, rotated.labels)
+
+
+def test_color_labels_name_the_digit_and_the_nearest_primary(digits):
+    words = [f"data.root={digits}", "data.hues.train=[-90,270]"]
+    plain, colored = corpus(*words), corpus(*words, "data.label_colors=true")
+    train = colored.splits["train"]
+    colors = np.array(["red", "green", "blue"])[train.tints.argmax(1)]
+    expected = [f"{c} {d}" for c, d in zip(colors, plain.splits["train"].labels, strict=True)]
+    assert [colored.classes[label] for label in train.labels] == expected

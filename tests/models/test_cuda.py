@@ -1,9 +1,11 @@
 import copy
+from typing import get_args
 
 import pytest
 import torch
 
 from lit_ceq import create_model, equivariance_error
+from lit_ceq.names import FrameName
 from lit_ceq.training.predictor import predictor
 from tests.support import relative_error, train_here
 
@@ -15,6 +17,16 @@ def test_predictions_match_the_cpu(group):
     model, images = create_model("resnet18", group).eval(), torch.rand(3, 3, 48, 48)
     on_gpu = predictor(model, torch.device("cuda"))(images)
     assert relative_error(on_gpu.cpu(), model(images)) < 1e-4
+
+
+@pytest.mark.parametrize("frame", get_args(FrameName))
+@pytest.mark.parametrize("name", ["resnet18", "timm/test_convnext"])
+def test_frames_turns_and_converted_models_match_the_cpu(name, frame):
+    model, images = create_model(name, "hue2-p4", frame=frame).eval(), torch.rand(3, 3, 33, 40)
+    images[:, 0] /= 2
+    assert (
+        relative_error(predictor(model, torch.device("cuda"))(images).cpu(), model(images)) < 1e-4
+    )
 
 
 def test_hue_stays_exact():

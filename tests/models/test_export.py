@@ -15,10 +15,11 @@ from tests.support import ROOT, train_here
 
 # Between them: each kind of factor, frame, head, encoding, algorithm and backbone.
 MODELS = {
-    "dense": {"name": "z2cnn", "group": "hue3-p4", "frame": "hue", "head": "color"},
-    "fast": {"name": "mlp", "group": "hue2-sat3-lum3", "frame": "stain", "space": "hsl"},
-    "reflected": {"name": "mlp", "group": "sat4-p4m", "edges": "reflect", "encoding": "lab"},
-    "timm": {"name": "timm/test_resnet", "group": "lum3-p4m", "frame": "gray"},
+    "dense": {"name": "mlp", "group": "hue3-p4", "frame": "hue", "head": "color"},
+    "fast": {"name": "mlp", "group": "sat3-lum3", "frame": "stain", "space": "hsl"},
+    "reflected": {"name": "z2cnn", "group": "sat2", "edges": "reflect", "encoding": "lab"},
+    "timm": {"name": "timm/test_convnext", "group": "p4m", "frame": "familiar", "drop_stages": 2},
+    "converted": {"name": "timm/test_resnet", "group": "hue2", "frame": "gray", "drop_stages": 3},
 }
 BARE = """
 import sys, torch
@@ -40,6 +41,7 @@ def exports(tmp_path_factory):
         model = create_model(**arguments, classes=["a", "b", "ü"], input_size=(29, 32))
         images = F.interpolate(torch.rand(7, 3, 3, 3), (29, 32), mode="bilinear")
         images[1], images[2], images[3, :, :5] = 0.5, 0, 0
+        model.frame.fit(images[:3])
         with torch.no_grad():
             for _ in range(3):
                 model(images)  # moves the batch norms' statistics

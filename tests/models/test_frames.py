@@ -1,14 +1,17 @@
+from typing import get_args
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_ceq import create_model, equivariance_error
+from lit_ceq import create_model, equivariance_error, load
 from lit_ceq.color import shift_hue
 from lit_ceq.color.frames import HUE_MOMENT_FLOOR, hue_moment
+from lit_ceq.names import FrameName
 from lit_ceq.nn import Frame, Group, Lift
-from tests.support import relative_error
+from tests.support import relative_error, train_here
 
 
 def sensitive(group="none", **options):
@@ -70,8 +73,33 @@ def test_a_gray_frame_cancels_brightness_and_contrast():
     assert relative_error(Frame("gray")(0.2 + 0.5 * images), framed) < 1e-5
 
 
+def stained(dye, count):
+    amounts = torch.rand(count, 1, 8, 8) * torch.rand(count, 1, 1, 1) + 0.1
+    return (-amounts * (torch.tensor(dye).view(3, 1, 1) + 0.03 * torch.randn(count, 3, 1, 1))).exp()
+
+
+def test_a_familiar_frame_keeps_the_training_colors_and_grays_any_other():
+    pink, purple = (0.4, 0.9, 0.5), (0.7, 1.0, 0.3)
+    frame, gray = Frame("familiar"), Frame("gray")
+    own, other = stained(pink, 100), stained(purple, 100)
+    assert torch.equal(frame(own), gray(own))  # until it has seen any
+    frame.fit(stained(pink, 200))
+    colored = (frame(own) - gray(own)).abs().amax((1, 2, 3)) > 0.01
+    assert colored.float().mean() > 0.9
+    assert torch.equal(frame(other), gray(other))
+    assert torch.equal(frame(own[:1]), frame(own)[:1])
+
+
+def test_a_run_stores_the_colors_that_are_familiar_to_it(tiny, tmp_path):
+    words = ["model.frame=familiar", "data.hues.train=[0,20]", "trainer.max_steps=1"]
+    frame = load(train_here(tmp_path, *tiny, *words).path).frame
+    red = torch.rand(1, 1, 28, 28) * 0.25 * torch.tensor([1, 0.15, 0]).view(3, 1, 1)
+    assert frame(red).std(1).mean() > 0.01
+    assert frame(red.roll(2, 1)).std(1).max() < 1e-6
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["hue", "stain", "gray"])
+@pytest.mark.parametrize("name", get_args(FrameName))
 def test_frames_are_finite_on_flat_and_hue_balanced_images(name, dtype):
     flat = torch.tensor([0.0, 0.5, 1.0]).view(3, 1, 1, 1).expand(3, 3, 1, 3)
     images = torch.cat([flat, torch.eye(3).view(1, 3, 1, 3)]).to(dtype).requires_grad_()
@@ -83,7 +111,7 @@ def test_frames_are_finite_on_flat_and_hue_balanced_images(name, dtype):
     assert framed.max() <= 1
 
 
-@pytest.mark.parametrize("name", ["hue", "stain", "gray"])
+@pytest.mark.parametrize("name", get_args(FrameName))
 def test_frames_refuse_normalized_input(name):
     with pytest.raises(ValueError, match="do not normalize"):
         Frame(name)(torch.randn(1, 3, 4, 4))

@@ -55,9 +55,23 @@ def test_a_converted_model_starts_as_the_original_and_stays_equivariant(name, gr
         assert equivariance_error(model.double().train(), images.double(), along="hue") < 1e-8
 
 
+@pytest.mark.parametrize("name", [name for name, _ in FAMILIES])
+def test_dropping_stages_leaves_timms_own_features_and_no_unused_weight(name):
+    model = create_model(f"timm/{name}", drop_stages=1).eval()
+    torch.manual_seed(0)
+    images, reference = torch.rand(2, 3, 32, 32), timm.create_model(name, num_classes=0).eval()
+    stage = reference.get_submodule(reference.feature_info[-2]["module"])
+    outputs = []
+    stage.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output.clone()))
+    reference((images - model.mean) / model.deviation)
+    assert relative_error(model.forward_features(images), outputs[0]) < 1e-4
+    model(images).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
 @pytest.mark.parametrize("size", [(32, 32), (33, 40)])
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_nfnet"])
-def test_turns_and_other_architectures_are_invariant_as_shared_copies(name, size, tmp_path):
+def test_turns_and_other_architectures_are_invariant_as_shared_copies(name, size):
     model = create_model(f"timm/{name}", "hue2-p4m").double()
     images = torch.rand(2, 3, *size, dtype=torch.float64)
     if name == "test_vit":
@@ -68,9 +82,6 @@ def test_turns_and_other_architectures_are_invariant_as_shared_copies(name, size
 
 
 def test_a_network_that_conversion_would_break_is_refused():
-    class Sampler(nn.Conv2d):
-        pass
-
     class ReadsWeights(nn.Module):
         def __init__(self):
             super().__init__()
@@ -84,7 +95,7 @@ def test_a_network_that_conversion_would_break_is_refused():
             by_image = images.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
             return self.conv(by_image).unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1)
 
-    check_conversion(Sampler(3, 4, 1), "shared")
+    check_conversion(nn.Sequential(nn.Conv2d(3, 4, 1)), "sound")
     for network in (ReadsWeights(), Interleaves()):
         with pytest.raises(ValueError, match="odd cannot be converted"):
             check_conversion(network, "odd")
@@ -102,6 +113,19 @@ def test_a_run_needs_its_pretrained_weights_only_to_start(tiny, tmp_path):
     assert equivariance_error(model, group="hue7") < 1e-4
 
 
+def test_a_run_on_one_turn_trains_the_plain_network_and_saves_the_invariant_one(tiny, tmp_path):
+    words = [*tiny, "model.name=timm/test_resnet", "trainer.max_steps=2", "trainer.one_turn=true"]
+    plain, turned = (
+        load(train_here(tmp_path / group, *words, f"model.group={group}").path)
+        for group in ("none", "p4m")
+    )
+    images = torch.rand(2, 3, 28, 28)
+    views = [view.rot90(n, (2, 3)) for view in (images, images.flip(3)) for n in range(4)]
+    assert relative_error(turned(images), torch.stack(list(map(plain, views))).mean(0)) < 1e-5
+    with pytest.raises(ValueError, match="one_turn needs a timm model"):
+        train_here(tmp_path / "own", *words, "model.name=z2cnn")
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
@@ -109,6 +133,7 @@ def test_a_run_needs_its_pretrained_weights_only_to_start(tiny, tmp_path):
         ("timm/resnet18.nope", {}, "Invalid pretrained tag"),
         ("timm/resnet18", {"pretrained": "yes"}, "true, false or a weights file"),
         ("timm/resnet18", {"pretrained": True, "encoding": "lab"}, "expect the encoding rgb"),
+        ("timm/resnet18", {"drop_stages": 5}, "at most 4"),
         ("resnet18", {"pretrained": True}, "such as timm/resnet18"),
     ],
 )

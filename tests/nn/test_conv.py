@@ -122,3 +122,15 @@ def test_layers_copy_and_pickle():
 def test_features_that_were_not_lifted_are_refused(algorithm):
     with pytest.raises(ValueError, match="Lift the images first"):
         GroupConv2d("hue3", 3, 4, 3, algorithm=algorithm)(torch.rand(4, 3, 8, 8))
+
+
+@pytest.mark.parametrize(("group", "padding"), [("none", 3), ("none", 0), ("hue3", (2, 1))])
+def test_wide_depthwise_gradients_in_bfloat16_are_those_of_float32(group, padding):
+    layer = GroupConv2d(group, 24, 24, (7, 5), padding=padding, groups=24, algorithm="fast")
+    features = torch.randn(6, 24, 9, 8, requires_grad=True)
+    results = []
+    for mixed in (True, False):
+        with torch.autocast("cpu", enabled=mixed):
+            output = layer(features)
+        results.append(torch.autograd.grad(output.square().sum(), [features, layer.weight]))
+    assert max(map(relative_error, *results)) < 0.02

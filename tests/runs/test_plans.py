@@ -6,19 +6,23 @@ from lit_ceq.errors import UserError
 from lit_ceq.files import write_json
 from lit_ceq.report.comparison import Comparison
 from lit_ceq.report.formats import TextTable
+from lit_ceq.report.spreadsheet import write_csv
+from lit_ceq.runs.config import load_config
 from lit_ceq.runs.folder import RunFolder
-from lit_ceq.runs.published import plan_table
+from lit_ceq.runs.reproduce import plan_table
 from lit_ceq.runs.sweep import plan_sweep
+from tests.data.image_files import write_images
 from tests.support import run_cli
 
 
-def finish(config, accuracy, subset=False):
+def finish(config, accuracy, subset=False, **more):
     results = {
         "parameters": 1234,
         "subset": subset,
         "selection": {"split": "val", "metric": "accuracy"},
-        "metrics": {"test": {"accuracy": accuracy}},
+        "metrics": {"test": {"accuracy": accuracy, **more}},
     }
+    RunFolder.of(config).begin(config)
     write_json(RunFolder.of(config).results_path, results)
 
 
@@ -85,3 +89,34 @@ def test_names_stay_text():
     table = TextTable(["Model"], [["<b>a|b_c</b> 5% \\x"]], "T")
     assert r"\<b\>a\|b_c\</b\> 5% \\x" in table.markdown()
     assert r"a\textbar{}b\_c\textless{}/b\textgreater{} 5\% \textbackslash{}x" in table.latex()
+
+
+def test_the_stain_table_trains_on_each_domain_and_averages_the_directions(tmp_path):
+    domains = ["lab 1, old", "pink"]
+    rows = [[f"{d}{label}.png", label, d] for d in domains for label in "ab"]
+    write_images(tmp_path, [row[0] for row in rows])
+    write_csv(tmp_path / "manifest.csv", [["path", "label", "domain"], *rows])
+    plan = plan_table("stain", tmp_path / "out", [f"data.root={tmp_path}"])
+    assert [len(runs) for runs in plan.table.rows.values()] == [6] * 6
+    for config in plan.configs[:5]:  # the last seed lacks a direction
+        (own,) = config.data.train_domains
+        unseen = 0.5 + 0.2 * domains.index(own) + 0.1 * (config.seed - 1999)
+        each = {d: {"balanced_accuracy": 0.9 if d == own else unseen} for d in domains}
+        finish(config, 0.0, groups={"domain": each})
+    line = Comparison(plan.table, plan.folder).lines[0]
+    assert (line.seeds, line.each_seed) == (2, {"test/unseen": [60, 70], "test/seen": [90, 90]})
+
+    write_csv(tmp_path / "manifest.csv", [["path", "label", "domain"], *rows[:2]])
+    with pytest.raises(UserError, match="two values or more"):
+        plan_table("stain", tmp_path / "out", [f"data.root={tmp_path}"])
+
+
+def test_table_2_gains_the_stain_preset_on_request(tmp_path):
+    plan = plan_table("table2", tmp_path, ["seed=0"], with_stain=True)
+    assert plan.configs[-1].model == load_config("stain", ["data.root=x"]).model
+    assert [config.data.source for config in plan.configs] == ["camelyon17"] * 3
+
+
+def test_a_table_refuses_to_change_what_sets_its_rows_apart(tmp_path):
+    with pytest.raises(UserError, match=r"sets model\.frame"):
+        plan_table("hue-shift", tmp_path, ["data.root=x", "model.frame=hue"])
