@@ -12,10 +12,11 @@ model:
 optimizer:
   name: adamw
   lr: 0.0001
+  head_lr_factor: 10
   weight_decay: 0.05
   warmup: 0.1
   label_smoothing: 0.1
 trainer:
-  max_steps: 800
-  val_every_n_steps: 400
+  max_steps: 600
+  val_every_n_steps: 300
   one_turn: true

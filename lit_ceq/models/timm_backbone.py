@@ -46,14 +46,14 @@ class TimmBackbone(Backbone):
         self.fixed_size = tuple(facts["input_size"][1:]) if facts.get("fixed_input_size") else None
         self.has_maps = isinstance(self.network, CONVERTED) and self.fixed_size is None
         self.stages = self.network.feature_info if self.has_maps else []
-        self.out_channels, self.has_own_pool = self.network.head_hidden_size, self.has_maps
+        self.out_channels, self.is_cut = self.network.head_hidden_size, bool(drop_stages)
         if drop_stages:
             if not 0 < drop_stages < len(self.stages):
                 most = max(len(self.stages) - 1, 0)
                 raise UserError(f"drop_stages can be at most {most} for timm/{name}.")
             self.stages = self.stages[:-drop_stages]
             _cut_after(self.network, self.stages[-1]["module"])
-            self.out_channels, self.has_own_pool = self.stages[-1]["num_chs"], False
+            self.out_channels = self.stages[-1]["num_chs"]
         if self.has_maps and group.colors:
             check_conversion(self.network, f"timm/{name}")
         if self.has_maps:
@@ -84,7 +84,9 @@ class TimmBackbone(Backbone):
 
     def summarize(self, maps: Tensor) -> Tensor:
         """Pool over space, with the layers that the network has after its pool."""
-        return self.network.forward_head(maps) if self.has_own_pool else super().summarize(maps)
+        if self.is_cut:  # an inner stage's features can run into the hundreds
+            return F.layer_norm(super().summarize(maps), [self.out_channels])
+        return self.network.forward_head(maps) if self.has_maps else maps.flatten(1)
 
     def early_layers(self) -> list[nn.Module]:
         names = [stage["module"] for stage in self.stages if stage["reduction"] in (4, 8)]

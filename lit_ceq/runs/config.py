@@ -41,6 +41,7 @@ RULES: dict[str, Rule] = {
     "model.width": POSITIVE,
     "model.step": ("above 0 and at most 1", lambda x: 0 < x <= 1),
     "optimizer.lr": POSITIVE,
+    "optimizer.head_lr_factor": POSITIVE,
     "optimizer.momentum": FRACTION,
     "optimizer.weight_decay": NOT_NEGATIVE,
     "optimizer.warmup": FRACTION,

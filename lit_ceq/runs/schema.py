@@ -66,6 +66,7 @@ class ModelConfig:
 class OptimizerConfig:
     name: Literal["adamw", "adam", "sgd"] = "adamw"
     lr: float = 0.001
+    head_lr_factor: float = 1.0
     momentum: float = 0.9
     weight_decay: float = 0.0
     schedule: Literal["one_cycle", "constant"] = "one_cycle"

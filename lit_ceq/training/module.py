@@ -65,7 +65,7 @@ class ClassifierModule(LightningModule):
             self._losses = []
             rate = learning_rate(self.config.optimizer, self.global_step, self.trainer.max_steps)
             for group in self.trainer.optimizers[0].param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * group.get("lr_factor", 1)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         logits = self.training_forward(augment(to_rgb(batch), self.config.data.augment))

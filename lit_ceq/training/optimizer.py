@@ -5,17 +5,25 @@ from typing import Any
 
 from torch import nn, optim
 
+from lit_ceq.models import Classifier
 from lit_ceq.runs.schema import OptimizerConfig
 
 WARMUP_START = 0.04
 
 
-def create_optimizer(model: nn.Module, config: OptimizerConfig) -> optim.Optimizer:
-    """Weight decay spares biases and the norms' scales."""
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.parameters() if p.ndim > 1]},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
-    ]
+def create_optimizer(model: Classifier, config: OptimizerConfig) -> optim.Optimizer:
+    """Weight decay spares biases and the norms' scales. ``lr_factor`` scales a group's rate."""
+    parts: list[tuple[nn.Module, float]] = [(model, 1.0)]
+    if config.head_lr_factor != 1:
+        parts = [(model.backbone, 1.0), (model.head, config.head_lr_factor)]
+    groups: list[dict[str, Any]] = []
+    for part, factor in parts:
+        decayed = [p for p in part.parameters() if p.ndim > 1]
+        spared = [p for p in part.parameters() if p.ndim <= 1]
+        groups += [
+            {"params": decayed, "lr_factor": factor},
+            {"params": spared, "lr_factor": factor, "weight_decay": 0.0},
+        ]
     lr, decay = config.lr, config.weight_decay
     if config.name == "sgd":
         return optim.SGD(groups, lr, config.momentum, weight_decay=decay, fused=True)
