@@ -56,10 +56,10 @@ def test_a_converted_model_starts_as_the_original_and_stays_equivariant(name, gr
 
 
 @pytest.mark.parametrize("name", [name for name, _ in FAMILIES])
-def test_dropping_stages_leaves_timms_own_features_and_no_unused_weight(name):
-    model = create_model(f"timm/{name}", drop_stages=1).eval()
-    torch.manual_seed(0)
-    images, reference = torch.rand(2, 3, 32, 32), timm.create_model(name, num_classes=0).eval()
+def test_dropping_stages_leaves_timms_own_features_and_no_unused_weight(name, tmp_path):
+    reference, weights = saved_original(name, tmp_path)
+    model = create_model(f"timm/{name}", pretrained=weights, drop_stages=1).eval()
+    images = torch.rand(2, 3, 32, 32)
     stage = reference.get_submodule(reference.feature_info[-2]["module"])
     outputs = []
     stage.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output.clone()))
