@@ -76,12 +76,12 @@ class ImageFolder(ImageDataModule):
         return train.index[held]
 
 
-def list_domains(path: Path) -> list[str]:
-    """Return the domains that have images to train on."""
+def list_domains(path: Path, split: str) -> list[str]:
+    """Return the domains that have images in a split."""
     _, samples = list_labelled(find_labelled(path))
-    if "split" in samples:
-        samples = samples[samples["split"] == "train"]
-    return sorted(samples["domain"].unique()) if "domain" in samples else []
+    if "domain" not in samples or "split" not in samples:
+        return []
+    return sorted(samples.loc[samples["split"] == split, "domain"].unique())
 
 
 def read_labelled(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lit_ceq.color import check_rgb
 from lit_ceq.errors import UserError
-from lit_ceq.training.predictor import PIXELS_PER_BATCH
+from lit_ceq.training.predictor import PIXELS_PER_BATCH, full_float32
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), full_float32():
             yield
     finally:
         for module, training in modes:
@@ -46,6 +46,13 @@ def check_labels(images: Tensor, labels: Tensor) -> None:
         raise UserError(f"There are {len(images)} images, but labels of {tuple(labels.shape)}.")
 
 
-def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
+def accuracy(
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    change: Callable[[Tensor], Tensor] | None = None,
+) -> float:
+    """``change`` alters one batch at a time, so that its temporary copies stay small."""
     check_labels(images, labels)
-    return float((outputs(model, images).argmax(1) == labels.cpu()).double().mean())
+    logits = outputs(model, images, change and (lambda batch: model(change(batch))))
+    return float((logits.argmax(1) == labels.cpu()).double().mean())

@@ -1,6 +1,7 @@
 """A model's answers and features while the images' color shifts."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +40,9 @@ def shift_accuracy(
         scores: dict[float, float] = {0: unshifted}
         for move in track(new := set(moves) - {0}, f"shifting {kind}", len(new)):
             shift: dict[str, Any] = {kind: move}
-            scores[move] = accuracy(model, shift_color(images, **shift, space=space), labels)
+            scores[move] = accuracy(
+                model, images, labels, partial(shift_color, **shift, space=space)
+            )
         curves[kind] = Curve.of(zip(amounts, (scores[move] for move in moves), strict=True))
     return curves
 

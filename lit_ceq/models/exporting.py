@@ -1,5 +1,6 @@
 """Writing a model for use elsewhere."""
 
+import hashlib
 import json
 import logging
 import warnings
@@ -7,6 +8,7 @@ from collections.abc import Callable, Collection
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +17,8 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from lit_ceq.errors import UserError
-from lit_ceq.files import write_json
-from lit_ceq.models.checkpoint import EXPORTED_WEIGHTS, FORMAT, METADATA_KEY, load
+from lit_ceq.files import read_json, write_json
+from lit_ceq.models.checkpoint import FORMAT, METADATA_KEY, load
 from lit_ceq.models.classifier import Classifier
 from lit_ceq.models.inference import for_inference
 from lit_ceq.names import EXPORT_FORMATS, ExportFormat
@@ -39,7 +41,8 @@ def export(
     if model.input_size is None:
         raise UserError("The model has no input size. Give create_model an input_size.")
     folder, frozen = Path(folder).expanduser(), _standalone(model)
-    description = {"format": FORMAT, "model": model.arguments}
+    description = {"format": FORMAT, "model": model.arguments, "weights": _digest(model)}
+    _check_formats(formats, folder, description)
     images = _test_images(model.input_size)
     expected = frozen(images)
 
@@ -54,16 +57,16 @@ def export(
         return traced
 
     metadata = {METADATA_KEY: json.dumps(description)}
-    writers: dict[str, tuple[str, Callable[[Path], Runner]]] = {
-        "safetensors": (EXPORTED_WEIGHTS, lambda path: _write_weights(model, metadata, path)),
-        "onnx": ("model.onnx", lambda path: _write_onnx(program(), metadata, path)),
-        "pt2": ("model.pt2", lambda path: _write_program(program(), metadata, path)),
+    writers: dict[str, Callable[[Path], Runner]] = {
+        "safetensors": lambda path: _write_weights(model, metadata, path),
+        "onnx": lambda path: _write_onnx(program(), metadata, path),
+        "pt2": lambda path: _write_program(program(), metadata, path),
     }
     folder.mkdir(parents=True, exist_ok=True)
     errors = {}
     with TemporaryDirectory(prefix=".partial", dir=folder) as staging, torch.no_grad():
-        for name, write in (writers[kind] for kind in dict.fromkeys(formats)):
-            run = write(Path(staging, name))
+        for kind in dict.fromkeys(formats):
+            run = writers[kind](Path(staging, name := f"model.{kind}"))
             actual = torch.cat([run(part) for part in images.split([1, len(images) - 1])])
             error = errors[folder / name] = float((actual - expected).abs().max())
             if not error <= TOLERANCE * max(float(expected.abs().max()), 1):
@@ -72,6 +75,25 @@ def export(
             path.replace(folder / path.name)
     write_json(folder / "model.json", description)
     return errors
+
+
+def _digest(model: Classifier) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _check_formats(formats: Collection[str], folder: Path, description: dict[str, Any]) -> None:
+    """Refuse to leave another model's files beside the new ones."""
+    if not set(formats) <= set(EXPORT_FORMATS):
+        raise UserError(f"formats is a list out of {', '.join(EXPORT_FORMATS)}, not {formats!r}.")
+    left = [folder / f"model.{kind}" for kind in EXPORT_FORMATS if kind not in formats]
+    older = read_json(folder / "model.json") if (folder / "model.json").exists() else None
+    if older != json.loads(json.dumps(description)) and (left := [*filter(Path.exists, left)]):
+        raise UserError(
+            f"{left[0]} holds another model. Export that format too, or choose another folder."
+        )
 
 
 def _standalone(model: Classifier) -> Classifier:

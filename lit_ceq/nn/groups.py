@@ -159,8 +159,8 @@ class Group:
         if by:
             hue, sat, lum = map(by.get, COLOR_KINDS)
             images = shift_color(images, hue, sat, lum, self.space, self.edges)
-        for kind in steps.keys() & SPATIAL_ORDERS:
-            images = turn(images, int(steps[kind]))
+        if self.turns > 1 and self.factors[-1].kind in steps:
+            images = turn(images, int(steps[self.factors[-1].kind]))
         return images
 
     def _stride(self, factor: Cycle) -> float:

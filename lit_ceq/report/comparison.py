@@ -85,7 +85,7 @@ class Comparison:
         for result in results:
             seeds.setdefault(result["seed"], []).append(result)
         # A seed that lacks one of its runs would tilt the mean.
-        complete = [runs for runs in seeds.values() if len(runs) == max(map(len, seeds.values()))]
+        complete = [runs for runs in seeds.values() if len(runs) >= self.spec.runs_per_seed]
         line = Line(label, {}, results[0]["parameters"] if results else None, len(complete))
         for split in self.columns:
             scored = [[scores for r in runs for scores in _scores(r, split)] for runs in complete]

@@ -144,7 +144,8 @@ def _score_columns(
 
 
 def _worst(groups: Iterable[Shares]) -> Shares:
-    return min(groups, key=lambda shares: shares.get("accuracy", 1))
+    each = list(groups)
+    return {metric: min(s[metric] for s in each if metric in s) for metric in each[0]}
 
 
 def _spread(shares: Iterable[float | None]) -> Cell:

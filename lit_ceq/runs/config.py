@@ -91,13 +91,7 @@ def check(config: Config) -> None:
     for key, value in settings(config).items():
         if key in RULES and value is not None and not RULES[key][1](value):
             raise UserError(f"{key} must be {RULES[key][0]}, not {value!r}.")
-    model = config.model
-    check_model(model.name, model.pretrained, model.drop_stages, model.encoding)
-    parse_group(model.group, model.edges)
-    if config.trainer.one_turn and (not model.name.startswith(TIMM) or model.pool == "max"):
-        raise UserError(
-            "trainer.one_turn needs a timm model that averages its copies. Set it to false."
-        )
+    _check_model(config)
     for entry in config.data.augment:
         parse_augmentation(str(entry))
     data, trainer = config.data, config.trainer
@@ -108,6 +102,22 @@ def check(config: Config) -> None:
         raise UserError("Say where the images are: data.root=FOLDER, or data.root=MANIFEST.csv.")
     if data.source.startswith("mnist") and data.size not in (None, 28):
         raise UserError("MNIST's digits are 28 pixels a side. Leave data.size out.")
+
+
+def _check_model(config: Config) -> None:
+    model, is_timm = config.model, config.model.name.startswith(TIMM)
+    check_model(model.name, model.pretrained, model.drop_stages, model.encoding)
+    parse_group(model.group, model.edges)
+    if config.trainer.one_turn and (not is_timm or model.pool == "max"):
+        raise UserError(
+            "trainer.one_turn needs a timm model that averages its copies. Set it to false."
+        )
+    if config.trainer.sync_batchnorm and is_timm:
+        raise UserError(
+            "trainer.sync_batchnorm cannot serve timm models, whose norms may hold activations."
+        )
+    if config.optimizer.head_lr_factor != 1 and (model.name, model.head) == ("z2cnn", "invariant"):
+        raise UserError("optimizer.head_lr_factor needs a linear head, and z2cnn has none.")
 
 
 def check_batch_divides(config: Config, ranks: int) -> None:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lit_ceq.runs.schema import Config
+from lit_ceq.runs.schema import OWN_DATA, Config
 from lit_ceq.runs.typed_yaml import flatten
 
 PATH_KEYS = ("run_dir", "data.root", "data.cache_dir")
@@ -27,7 +27,11 @@ FREE_KEYS = (
 
 
 def settings(config: Config) -> dict[str, Any]:
-    return flatten(asdict(config))
+    """Return every key's value. A weights file goes by its name: it may move, and stay private."""
+    values = flatten(asdict(config))
+    if isinstance(config.model.pretrained, str):
+        values["model.pretrained"] = Path(config.model.pretrained).name
+    return values
 
 
 def is_free(key: str) -> bool:
@@ -49,7 +53,7 @@ def experiment_name(config: Config) -> str:
     # Defaults are left out, so that a release that adds a key keeps the name.
     defaults = experiment(Config()) | {"seed": config.seed}
     chosen = {key: value for key, value in experiment(config).items() if value != defaults[key]}
-    if config.data.source == "folder":
+    if config.data.source in OWN_DATA:
         chosen["data"] = Path(config.data.root or "").name
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
     return f"{config.model.name.replace('/', '-')}-{config.model.group}-{digest[:6]}"

@@ -35,6 +35,7 @@ class TableSpec:
     columns: dict[str, str] = field(default_factory=dict)
     published: list[PublishedRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    runs_per_seed: int = 1
 
     @classmethod
     def read(cls, path: Path) -> "TableSpec":

@@ -25,7 +25,11 @@ def plan_table(name: TableName, out: Path, words: Sequence[str], with_stain: boo
     if fixed := sorted({"run_dir", *own_keys}.intersection(map(_key, words))):
         raise UserError(f"The table sets {' and '.join(fixed)} for each of its runs.")
     plan = Plan(out.expanduser().absolute(), copy.deepcopy(SPECS[name]))
-    directions = [_each_domain(words)] if name == "stain" else []
+    directions = []
+    if name == "stain":
+        domains = _domains(words)
+        directions = [f"{DOMAINS_KEY}=" + ",".join(json.dumps([domain]) for domain in domains)]
+        plan.table.runs_per_seed = len(domains)
     for label, preset, own_words in rows:
         for swept, config in grid(preset, [SEEDS, *directions, *own_words.split(), *words]):
             place(config, swept, plan.folder / preset)
@@ -45,14 +49,14 @@ def _key(word: str) -> str:
     return word.partition("=")[0]
 
 
-def _each_domain(words: Sequence[str]) -> str:
-    """Return the word that trains on each of the data's domains in turn."""
+def _domains(words: Sequence[str]) -> list[str]:
     root = load_config("stain", [word for word in words if _key(word) == "data.root"]).data.root
     from lit_ceq.data.folder import list_domains  # loads torch, which no other table needs
 
-    if len(domains := list_domains(Path(str(root)))) < 2:
+    domains, tested = (list_domains(Path(str(root)), split) for split in ("train", "test"))
+    if len(domains) < 2 or set(domains) - set(tested):
         raise UserError(
             f"This table trains on one staining and tests on the others, so {root} needs a "
-            "manifest whose domain column has two values or more among the training images."
+            "manifest with two domains or more, each with a train and a test split."
         )
-    return f"{DOMAINS_KEY}=" + ",".join(json.dumps([domain]) for domain in domains)
+    return domains

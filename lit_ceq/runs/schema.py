@@ -14,6 +14,9 @@ from lit_ceq.names import (
     Stem,
 )
 
+# Sources whose files users edit in place, so that a path does not identify the data.
+OWN_DATA = ("folder", "colors")
+
 
 @dataclass
 class HueRanges:

@@ -34,6 +34,9 @@ def initial_model(config: Config, data: ImageDataModule, resuming: bool) -> Clas
         pixels = encode(model.frame(sample), model.encoding).numpy()
         model.mean.fill_(float(pixels.mean(dtype=np.float64)))
         model.deviation.fill_(max(float(pixels.std()), 1 / 255))
+    elif not config.model.pretrained:
+        model.mean.fill_(0.5)
+        model.deviation.fill_(0.5)
     if config.trainer.style_mix:
         add_style_mixing(model, config.trainer.style_mix)
     return model

@@ -1,6 +1,7 @@
 """Running a trained model, always in float32."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -16,14 +17,18 @@ def scoring_device(accelerator: str) -> torch.device:
     return torch.device(hardware.choose_device(accelerator))
 
 
+def full_float32() -> AbstractContextManager[None]:
+    """cuDNN's default, TensorFloat-32, keeps only ten bits of each number."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
 def predictor(model: Classifier, device: torch.device) -> Callable[[Tensor], Tensor]:
     """Return a function from RGB to logits that gives the same answer at any batch size."""
     frozen = for_inference(model).to(device)
 
     @torch.inference_mode()
     def predict(images: Tensor) -> Tensor:
-        # cuDNN's default, TensorFloat-32, keeps only ten bits of each number.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with full_float32():
             return frozen(images.to(device))
 
     return predict

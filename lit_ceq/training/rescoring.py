@@ -15,7 +15,7 @@ from lit_ceq.errors import UserError
 from lit_ceq.models import Classifier, load
 from lit_ceq.runs.folder import FORMAT, RunFolder
 from lit_ceq.runs.identity import differences
-from lit_ceq.runs.schema import Config
+from lit_ceq.runs.schema import OWN_DATA, Config
 from lit_ceq.training.evaluation import split_logits
 from lit_ceq.training.metrics import score
 
@@ -43,12 +43,12 @@ def prepare_evaluation(run: RunFolder, config: Config, path: Path | None) -> Eva
     model, data = load(run.path), create_data(config.data, config.seed)
     assert model.input_size is not None
     source, root, stored = config.data.source, config.data.root, run.config()
-    if path is None and source in ("folder", "colors") and not _is_training_data(run, data):
+    if path is None and source in OWN_DATA and not _is_training_data(run, data):
         if root == stored.data.root:
             raise UserError(
                 f"{root or 'The data'} is gone or has changed since training, so its held-out "
-                "images are not known. Give the new place as data.root=FOLDER, or score a folder "
-                f"as new data: lit-ceq evaluate {run.path} FOLDER"
+                "samples are not known. Give the new place as data.root=PATH, or score it "
+                f"as new data: lit-ceq evaluate {run.path} PATH"
             )
         path = Path(str(root))
     if path is not None:

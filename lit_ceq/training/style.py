@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lit_ceq.errors import UserError
 from lit_ceq.models import Classifier
+from lit_ceq.names import TIMM
 from lit_ceq.nn import Group
 
 EPSILON = 1e-5
@@ -38,6 +39,9 @@ def add_style_mixing(model: Classifier, chance: float) -> None:
     """Mix styles after the model's early layers whenever it trains."""
     if not (layers := model.backbone.early_layers()):
         raise UserError(f"trainer.style_mix needs a CNN, and {model.arguments['name']} is none.")
+    height, width = model.input_size or (0, 0)
+    if model.group.turns > 1 and model.arguments["name"].startswith(TIMM) and height != width:
+        raise UserError("trainer.style_mix on a timm model's turns needs square images.")
     for layer in layers:
         layer.register_forward_hook(partial(_mix_in_training, model.group, chance))
 

@@ -90,6 +90,8 @@ def test_the_command_exports_a_run_and_a_failed_export_keeps_the_last(tiny, tmp_
 
     before = {path: path.read_bytes() for path in (tmp_path / "export").iterdir()}
     other = create_model("z2cnn", input_size=(28, 28))
+    with pytest.raises(ValueError, match="holds another model"):
+        export(other, tmp_path / "export", ["pt2"])
     monkeypatch.setattr(exporting, "load", lambda _: load(tmp_path))
     with pytest.raises(ValueError, match="Wrote nothing"):
         export(other, tmp_path / "export", ["safetensors"])

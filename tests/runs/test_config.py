@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from lit_ceq.errors import UserError
 from lit_ceq.runs.config import load_config, presets
+from lit_ceq.runs.identity import settings
 from lit_ceq.runs.schema import Config
 from lit_ceq.runs.typed_yaml import key_types, to_yaml
 from tests.support import ROOT, run_cli
@@ -84,3 +85,21 @@ def test_the_default_folder_changes_with_the_experiment_only():
 def test_the_manual_lists_every_key():
     documented = re.findall(r"`([a-z_.]+)`", (ROOT / "docs" / "configuration.md").read_text())
     assert set(key_types(Config)) - set(documented) == set()
+
+
+def test_a_weights_file_may_move_and_its_folder_stays_private():
+    here, there = (
+        load_config("stain", ["data.root=x", f"model.pretrained={folder}/w.pt"])
+        for folder in ("/secret", "/elsewhere")
+    )
+    assert here.run_dir == there.run_dir
+    assert "secret" not in str(settings(here))
+
+
+@pytest.mark.parametrize(
+    ("preset", "word"),
+    [("stain", "trainer.sync_batchnorm=true"), ("mnist", "optimizer.head_lr_factor=2")],
+)
+def test_keys_that_a_model_cannot_honor_are_refused(preset, word):
+    with pytest.raises(UserError, match=word.partition("=")[0]):
+        load_config(preset, ["data.root=x", word])

@@ -93,9 +93,10 @@ def test_names_stay_text():
 
 def test_the_stain_table_trains_on_each_domain_and_averages_the_directions(tmp_path):
     domains = ["lab 1, old", "pink"]
-    rows = [[f"{d}{label}.png", label, d] for d in domains for label in "ab"]
+    rows = [[f"{d}{s}.png", "a", d, s] for d in domains for s in ("train", "test")]
     write_images(tmp_path, [row[0] for row in rows])
-    write_csv(tmp_path / "manifest.csv", [["path", "label", "domain"], *rows])
+    header = ["path", "label", "domain", "split"]
+    write_csv(tmp_path / "manifest.csv", [header, *rows])
     plan = plan_table("stain", tmp_path / "out", [f"data.root={tmp_path}"])
     assert [len(runs) for runs in plan.table.rows.values()] == [6] * 6
     for config in plan.configs[:5]:  # the last seed lacks a direction
@@ -106,9 +107,15 @@ def test_the_stain_table_trains_on_each_domain_and_averages_the_directions(tmp_p
     line = Comparison(plan.table, plan.folder).lines[0]
     assert (line.seeds, line.each_seed) == (2, {"test/unseen": [60, 70], "test/seen": [90, 90]})
 
-    write_csv(tmp_path / "manifest.csv", [["path", "label", "domain"], *rows[:2]])
-    with pytest.raises(UserError, match="two values or more"):
-        plan_table("stain", tmp_path / "out", [f"data.root={tmp_path}"])
+    for config in plan.configs[:5]:
+        if config.data.train_domains == ["pink"]:
+            RunFolder.of(config).results_path.unlink()
+    assert Comparison(plan.table, plan.folder).lines[0].seeds == 0
+
+    for too_few in (rows[:2], rows[:3]):
+        write_csv(tmp_path / "manifest.csv", [header, *too_few])
+        with pytest.raises(UserError, match="two domains or more"):
+            plan_table("stain", tmp_path / "out", [f"data.root={tmp_path}"])
 
 
 def test_table_2_gains_the_stain_preset_on_request(tmp_path):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import lit_ceq
+from lit_ceq import load
 from lit_ceq.errors import UserError
 from lit_ceq.runs.config import load_config
 from lit_ceq.runs.folder import RunFolder
@@ -218,3 +219,24 @@ def test_only_long_runs_with_fast_layers_compile():
     assert pays("resnet18", 10_000)
     assert not pays("resnet18", 10)
     assert not pays("z2cnn", 10_000)
+
+
+def test_the_head_learns_at_its_own_rate(tiny, tmp_path):
+    words = [*tiny, "model.name=mlp", "optimizer.name=sgd", "trainer.max_steps=1"]
+    one, two, three = (
+        load(train_here(tmp_path / n, *words, f"optimizer.head_lr_factor={n}").path) for n in "123"
+    )
+    assert torch.equal(one.backbone[0].conv.weight, three.backbone[0].conv.weight)
+    step = two.head.weight - one.head.weight
+    assert step.abs().max() > 1e-5
+    torch.testing.assert_close(three.head.weight - one.head.weight, 2 * step, atol=1e-7, rtol=0)
+
+
+def test_an_edited_color_table_is_not_taken_for_the_finished_runs(tmp_path):
+    rows = [f"#{n:02x}0000,red\n#0000{n:02x},blue\n" for n in range(128, 148)]
+    (table := tmp_path / "colors.csv").write_text("hex,name\n" + "".join(rows))
+    words = [f"data.root={table}", "trainer.max_steps=1", "wandb.mode=disabled"]
+    train_here(tmp_path / "run", *words, preset="color-names")
+    table.write_text(table.read_text().replace("blue", "navy"))
+    with pytest.raises(UserError, match="other data"):
+        train_here(tmp_path / "run", *words, preset="color-names")
