@@ -100,7 +100,7 @@ def _standalone(model: Classifier) -> Classifier:
     frozen = for_inference(model).cpu().float().to(memory_format=torch.contiguous_format)
     for layer in frozen.modules():
         if isinstance(layer, GroupConv2d):  # which now reads only its frozen filters
-            layer.weight.data = torch.empty(0)
+            layer.weight.data = torch.zeros(1)
     return frozen
 
 
