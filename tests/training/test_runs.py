@@ -14,7 +14,7 @@ from lit_ceq.errors import UserError
 from lit_ceq.runs.config import load_config
 from lit_ceq.runs.folder import RunFolder
 from lit_ceq.runs.stopping import Stopped
-from lit_ceq.training import checkpoints, fit, hardware
+from lit_ceq.training import checkpoints, hardware, initial
 from lit_ceq.training.module import ClassifierModule
 from tests.support import outcome, train_here, write_mnist
 
@@ -89,14 +89,14 @@ def test_training_learns_and_carries_over_to_unseen_hues(tiny, tmp_path):
 def test_stopping_after_every_step_changes_nothing(
     tiny, tmp_path, during_step, monkeypatch, options
 ):
-    create_model = fit.create_model
+    create_model = initial.create_model
 
     def with_dropout(**arguments):
         model = create_model(**arguments)
         model.head = nn.Dropout(0.3)
         return model
 
-    monkeypatch.setattr(fit, "create_model", with_dropout)
+    monkeypatch.setattr(initial, "create_model", with_dropout)
     train_here(tmp_path / "straight", *tiny, *options)
     for step in range(1, 13):
         during_step[step] = terminate
