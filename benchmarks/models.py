@@ -47,7 +47,7 @@ def option_tables() -> Iterator[TextTable]:
     rows = []
     for case in OPTIONS:
         say(str(case))
-        timing = measure(case).timing
+        timing = measure(replace(case, seconds=2)).timing
         cost = timing.median / plain.setdefault(case.name, timing.median)
         rows.append([case.name, case.group, case.frame or "", str(timing), f"{cost:.2f}×"])
     header = ["Model", "Group", "Frame", "Step", "Against plain"]

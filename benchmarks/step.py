@@ -38,6 +38,7 @@ class Case:
     float32: bool = False
     frame: FrameName | None = None
     stem: Stem = "paper"
+    seconds: float = 6
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _main(case: Case) -> None:
     saved, flops = _count(lambda: backward(pixels[:2]))
     if case.side == "ours":
         forward = _compiled_if_it_pays(model, case) or forward
-    timing = timed(step, seconds=6)
+    timing = timed(step, case.seconds)
     peak = torch.cuda.max_memory_allocated() / 1e6 if DEVICE == "cuda" else None
     print(json.dumps([timing, peak, saved * case.batch / 2e6, flops * case.batch / 2]))
 
