@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_ceq.color.shifts import check_rgb
-from lit_ceq.color.spaces import from_cylinder, luma, to_cylinder
+from lit_ceq.color.spaces import from_cylinder, luma, precise, to_cylinder
 
 # Rounding turns a short moment. Above the floor, float32 logits agree within 1e-4 for any hue.
 HUE_MOMENT_FLOOR = 0.01
@@ -59,7 +59,7 @@ def stain_frame(images: Tensor) -> tuple[Tensor, Tensor]:
     """
     check_rgb(images)
     lit = images > 0
-    density = -torch.where(lit, _precise(images), 1).log()
+    density = -torch.where(lit, precise(images), 1).log()
     standard, pose = _standardize(density, lit.to(density.dtype))
     return ((-standard).sigmoid() * lit).to(images.dtype), pose
 
@@ -75,7 +75,7 @@ def tint(images: Tensor) -> Tensor:
 
     That depends on the dyes, and hardly on how much of the image they cover.
     """
-    absorbed = (1 - _precise(images)).mean((2, 3))
+    absorbed = (1 - precise(images)).mean((2, 3))
     return absorbed[:, :2] / absorbed.sum(1, keepdim=True).clamp(min=DEVIATION_FLOOR)
 
 
@@ -95,7 +95,7 @@ def familiar_frame(images: Tensor, center: Tensor, whitening: Tensor) -> tuple[T
 def _standard_luma(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the standardized luma, what the images hold besides luma, and the pose."""
     check_rgb(images)
-    gray = luma(_precise(images))
+    gray = luma(precise(images))
     standard, pose = _standardize(gray, torch.ones_like(gray))
     return standard, images - gray, pose
 
@@ -113,7 +113,3 @@ def _standardize(values: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
     variance = ((values - mean).square() * counted).sum((2, 3), keepdim=True) / count
     deviation = variance.clamp(min=DEVIATION_FLOOR**2).sqrt()
     return (values - mean) / deviation, torch.cat([mean + highest, deviation], 1).flatten(1)
-
-
-def _precise(images: Tensor) -> Tensor:
-    return images.to(torch.promote_types(images.dtype, torch.float32))

@@ -11,14 +11,17 @@ GRAY_CHROMA = 1e-6
 LUMA = (0.299, 0.587, 0.114)
 
 
+def precise(colors: Tensor) -> Tensor:
+    """Return float32 or better. In bfloat16, color arithmetic is off by several levels of 255."""
+    return colors.to(torch.promote_types(colors.dtype, torch.float32))
+
+
 def to_cylinder(rgb: Tensor, space: ColorSpace) -> tuple[Tensor, Tensor, Tensor]:
     """Return hue, saturation and luminance, each (..., 1, height, width), in float32 or better.
 
     Gray has hue and saturation 0. Luminance is HSV's value or HSL's lightness.
     """
-    # In bfloat16 the conversion is off by several levels of 255.
-    rgb = rgb.to(torch.promote_types(rgb.dtype, torch.float32))
-    red, green, blue = rgb.contiguous().split(1, dim=-3)
+    red, green, blue = precise(rgb).contiguous().split(1, dim=-3)
     high = torch.maximum(torch.maximum(red, green), blue)
     low = torch.minimum(torch.minimum(red, green), blue)
     chroma = high - low
@@ -76,8 +79,7 @@ def luma(rgb: Tensor) -> Tensor:
 
 
 def _stack_to_rgb(stack: Tensor, space: ColorSpace) -> Tensor:
-    precise = stack.to(torch.promote_types(stack.dtype, torch.float32))
-    hue, saturation, luminance = precise.split(1, dim=-3)
+    hue, saturation, luminance = precise(stack).split(1, dim=-3)
     return from_cylinder(hue, saturation, luminance, space).to(stack.dtype)
 
 

@@ -13,6 +13,7 @@ from lit_ceq.data.split import Split, to_rgb
 from lit_ceq.diagnostics import cues, lifting, lifting_figures
 from lit_ceq.diagnostics.conflict import conflicts, count_answers
 from lit_ceq.diagnostics.masks import match_masks, read_masks
+from lit_ceq.diagnostics.running import accuracy
 from lit_ceq.diagnostics.sampling import draw
 from lit_ceq.diagnostics.shifts import hue_embedding, shift_accuracy
 from lit_ceq.errors import UserError, unknown
@@ -73,11 +74,9 @@ class Suite:
         found.embedding = hue_embedding(model, images[:EMBEDDED_IMAGES], labels[:EMBEDDED_IMAGES])
         found.pictures = _group_pictures(model, images)
         if min(images.shape[2:]) >= cues.PATCH_GRID:
-            found.probes = cues.cue_accuracy(model, images, labels, self.masks)
-            examples = {
-                cue.replace("_", " "): each[0]
-                for cue, each in cues.cue_images(images, self.masks).items()
-            }
+            probes = cues.cue_images(images, self.masks)
+            found.probes = {cue: accuracy(model, each, labels) for cue, each in probes.items()}
+            examples = {cue.replace("_", " "): each[0] for cue, each in probes.items()}
             found.pictures += _pictures({"Cue probes": lifting_figures.plot_images(examples)}, True)
         if self.conflicts and (folder := self.options.cue_conflict):
             found.shape_bias = count_answers(model, self.conflicts, model.classes)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lit_ceq.errors import UserError
 from lit_ceq.nn import Group, GroupConv2d
+from lit_ceq.nn.check import relative_error
 from lit_ceq.nn.groups import identity_index
 from lit_ceq.nn.plain import is_wide_depthwise
 
@@ -60,22 +61,18 @@ def check_conversion(network: nn.Module, name: str) -> None:
                 parameter.masked_fill_(parameter.abs() < 0.01, 0.1)
         try:
             original = probe(pair.flatten(0, 1))
-            errors = [_relative(convert(probe, Group("hue2"))(pair.flatten(0, 1)), original)]
+            errors = [relative_error(convert(probe, Group("hue2"))(pair.flatten(0, 1)), original)]
             for layer in probe.modules():
                 if isinstance(layer, GroupConv2d):
                     own, other = layer.weight.chunk(2)
                     other.copy_(0.1 * own)
             # With its copies swapped, and without the other image, which must not matter.
             together, alone = probe(pair.flatten(0, 1)), probe(pair[:, 0].flip(0))
-            errors.append(_relative(alone.flip(0), together[::2]))
+            errors.append(relative_error(alone.flip(0), together[::2]))
         except (AttributeError, RuntimeError, TypeError) as error:
             raise _refusal(name, str(error).splitlines()[0]) from error
     if not all(error < CHECK_TOLERANCE for error in errors):
         raise _refusal(name, f"its output is off by {max(errors):.1%}")
-
-
-def _relative(actual: Tensor, expected: Tensor) -> float:
-    return float((actual - expected).double().norm() / expected.double().norm())
 
 
 def _refusal(name: str, cause: str) -> UserError:

@@ -55,8 +55,12 @@ def equivariance_error(
                 expected = turn(expected, element)
             if len(reference) != len(images):
                 expected, actual = _aligned(expected, actual, group, axis, factor, element)
-            errors.append((actual - expected).double().norm() / expected.double().norm())
+            errors.append(relative_error(actual, expected))
     return float(torch.stack(errors).max())
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
+    return (actual - expected).double().norm() / expected.double().norm()
 
 
 def _group_of(model: nn.Module, group: Group | str | None) -> Group:
